@@ -1,0 +1,305 @@
+"""What is stored about an execution."""
+
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime, timedelta
+from enum import StrEnum
+from typing import Any
+
+from goalagent.base.errors import InvalidValueError
+from goalagent.base.usage import NO_USAGE, Usage
+from goalagent.base.values import Json, check_count, check_label, check_positive
+
+
+class Status(StrEnum):
+    READY = "ready"
+    RUNNING = "running"
+    WAITING = "waiting"
+    BLOCKED = "blocked"
+    INTERRUPTED = "interrupted"
+    LIMITED = "limited"
+    PAUSE_REQUESTED = "pause_requested"
+    PAUSED = "paused"
+    CANCEL_REQUESTED = "cancel_requested"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def terminal(self) -> bool:
+        return self in TERMINAL
+
+
+TERMINAL = frozenset({Status.COMPLETED, Status.FAILED, Status.CANCELLED})
+IN_STAGE = frozenset({Status.RUNNING, Status.PAUSE_REQUESTED, Status.CANCEL_REQUESTED})
+
+
+class Phase(StrEnum):
+    WORK = "work"
+    DECISION = "decision"
+
+
+class Progress(StrEnum):
+    UNKNOWN = "unknown"
+    CHANGED = "changed"
+    UNCHANGED = "unchanged"
+
+
+def _in_utc(moment: datetime, name: str) -> datetime:
+    if not isinstance(moment, datetime) or moment.tzinfo is None:
+        raise InvalidValueError(f"{name} must be a datetime with a time zone, not {moment!r}")
+    return moment.astimezone(UTC)
+
+
+@dataclass(frozen=True, slots=True)
+class HandlerRef:
+    """Names the code that works on an execution, or decides on it."""
+
+    kind: str
+    version: str
+
+    def __post_init__(self) -> None:
+        check_label(self.kind, "a handler's kind")
+        check_label(self.version, "a handler's version")
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """The application's own label for what an execution is about."""
+
+    kind: str
+    id: str
+
+    def __post_init__(self) -> None:
+        check_label(self.kind, "a target's kind")
+        check_label(self.id, "a target's id")
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """The actions that a goal may take. The empty default allows nothing.
+
+    `hand_on` is what its children may be given, where that differs from `actions`. `None` in `actions` is
+    everything: make that with `Grant.all()`.
+    """
+
+    actions: frozenset[str] | None = frozenset()
+    hand_on: frozenset[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("actions", "hand_on"):
+            names = getattr(self, name)
+            if isinstance(names, str):
+                raise InvalidValueError(f"a grant's {name} is a set of names, not the text {names!r}")
+            if names is not None and type(names) is not frozenset:
+                object.__setattr__(self, name, frozenset(names))
+
+    @classmethod
+    def all(cls) -> "Grant":
+        return cls(None)
+
+    def allows(self, action: str) -> bool:
+        return self.actions is None or action in self.actions
+
+    __contains__ = allows
+
+    def narrow(self, requested: frozenset[str] | None) -> "Grant":
+        """A child's grant: what it asks for (`None` is all), within what this one may hand on."""
+        available = self.actions if self.hand_on is None else self.hand_on
+        if requested is None or available is None:
+            return Grant(available if requested is None else requested)
+        return Grant(requested & available)
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """What wakes a waiting execution: a time, a signal, or its last child ending, whichever comes first.
+
+    It wakes into `phase`: new work, or a new decision on the same work.
+    """
+
+    not_before: datetime | None = None
+    signal_key: str | None = None
+    children: bool = False
+    phase: Phase = Phase.WORK
+
+    def __post_init__(self) -> None:
+        if self.not_before is None and self.signal_key is None and not self.children:
+            raise InvalidValueError("a wait needs a time (not_before) or a signal_key")
+        if self.not_before is not None:
+            object.__setattr__(self, "not_before", _in_utc(self.not_before, "not_before"))
+        if self.signal_key is not None:
+            check_label(self.signal_key, "a signal's key")
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """What a person must resolve."""
+
+    kind: str
+    data: Json = None
+
+    def __post_init__(self) -> None:
+        check_label(self.kind, "a block's kind")
+
+
+@dataclass(frozen=True, slots=True)
+class Signal:
+    id: str
+    key: str
+    payload: Json = None
+
+    def __post_init__(self) -> None:
+        check_label(self.id, "a signal's id")
+        check_label(self.key, "a signal's key")
+
+
+@dataclass(frozen=True, slots=True)
+class Activation:
+    """What woke an attempt. `source` is `initial`, `signal`, `time`, `block` or `children`."""
+
+    source: str
+    at: datetime
+    signal_id: str | None = None
+    payload: Json = None
+
+
+@dataclass(frozen=True, slots=True)
+class Accounting:
+    """What an execution has used. It only grows."""
+
+    attempts: int = 0
+    turns: int = 0
+    usage: Usage = NO_USAGE
+    active_duration: timedelta = timedelta()
+
+
+@dataclass(frozen=True, slots=True)
+class Remaining:
+    """Each limit less its use, never below zero. `None` is unlimited."""
+
+    attempts: int | None = None
+    turns: int | None = None
+    tokens: int | None = None
+    cost: float | None = None
+    active_duration: timedelta | None = None
+    until_deadline: timedelta | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """Cumulative ceilings on one execution. `None` is unlimited, and at least one must be set."""
+
+    max_attempts: int | None = 25
+    max_turns: int | None = None
+    max_tokens: int | None = None
+    max_cost: float | None = None
+    max_active_duration: timedelta | None = None
+    deadline: datetime | None = None
+
+    def __post_init__(self) -> None:
+        check_count(self.max_attempts, "max_attempts")
+        check_count(self.max_turns, "max_turns")
+        check_count(self.max_tokens, "max_tokens")
+        check_positive(self.max_cost, "max_cost")
+        duration = self.max_active_duration
+        if duration is not None and not (isinstance(duration, timedelta) and duration > timedelta()):
+            raise InvalidValueError(f"max_active_duration must be a positive timedelta, not {duration!r}")
+        if self.deadline is not None:
+            object.__setattr__(self, "deadline", _in_utc(self.deadline, "the deadline"))
+        if not any(self._ceilings()):
+            raise InvalidValueError("at least one limit must be set")
+
+    def _ceilings(self) -> tuple[Any, ...]:
+        return (
+            self.max_attempts,
+            self.max_turns,
+            self.max_tokens,
+            self.max_cost,
+            self.max_active_duration,
+            self.deadline,
+        )
+
+    def _with_use(self, used: Accounting, now: datetime) -> "zip[tuple[Any, Any]]":
+        use = used.attempts, used.turns, used.usage.tokens, used.usage.cost or 0, used.active_duration, now
+        return zip(self._ceilings(), use, strict=True)
+
+    def remaining(self, used: Accounting, now: datetime) -> Remaining:
+        left: list[Any] = [
+            None if limit is None else limit - min(use, limit) for limit, use in self._with_use(used, now)
+        ]
+        return Remaining(*left)
+
+    def used_up(self, used: Accounting, now: datetime, *, mid_attempt: bool = False) -> str | None:
+        """The reason to stop, for the first limit that is used up. An attempt under way has been counted already."""
+        for position, (limit, use) in enumerate(self._with_use(used, now)):
+            if limit is not None and use >= limit and not (mid_attempt and position == 0):
+                return f"{fields(self)[position].name} ({limit}) is used up"
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class WorkResult:
+    """What one attempt's work produced. `turns` and `usage` are the attempt's totals."""
+
+    value: Json = None
+    turns: int = 0
+    usage: Usage = NO_USAGE
+    progress: Progress = Progress.UNKNOWN
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """One round of work and decision. `before` is the accounting when it began."""
+
+    id: str
+    number: int
+    started_at: datetime
+    before: Accounting
+    work: WorkResult | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Execution:
+    """A series of attempts. While it is paused, `paused_from` is the status that it returns to."""
+
+    id: str
+    revision: int
+    status: Status
+    phase: Phase
+    target: Target
+    worker: HandlerRef
+    controller: HandlerRef
+    created_at: datetime
+    updated_at: datetime
+    limits: Limits
+    grant: Grant
+    root_id: str
+    accounting: Accounting
+    controller_state: Json = None
+    next_input: Json = None
+    activation: Activation | None = None
+    wait: Wait | None = None
+    block: Block | None = None
+    paused_from: Status | None = None
+    current_attempt: Attempt | None = None
+    last_attempt: Attempt | None = None
+    reason: str = ""
+    output: Json = None
+    parent_id: str | None = None
+    depth: int = 0
+    pool: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class HistoryEntry:
+    """One transition. `from_status` is `None` for the first."""
+
+    revision: int
+    from_status: Status | None
+    to_status: Status
+    phase: Phase
+    cause: str
+    attempt: int
+    reason: str
+    at: datetime

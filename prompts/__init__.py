@@ -1,0 +1,1 @@
+"""Every prompt that goalagent sends, one text file each."""
