@@ -6,9 +6,9 @@ from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, get_args, get_type_hints, overload
 
-from goalagent.agent.schemas import Shape, shape_of_parameters, shape_of_schema, to_text
 from goalagent.base.calls import call
 from goalagent.base.errors import InvalidValueError, ToolError
+from goalagent.base.schemas import Shape, shape_of_parameters, shape_of_schema, to_text
 from goalagent.base.values import Json
 from goalagent.models.messages import ToolSpec
 
