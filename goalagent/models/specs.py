@@ -3,11 +3,15 @@
 import os
 from dataclasses import dataclass, replace
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from goalagent.base.errors import InvalidValueError
 from goalagent.base.values import check_count
 from goalagent.models.messages import Reply, Request
 from goalagent.models.model import LanguageModel, Price, Profile
+
+if TYPE_CHECKING:
+    from goalagent.models.hosted import HostedModel
 
 _ADAPTERS = {
     "openai": ("openai_responses", "OpenAIResponsesModel"),
@@ -37,10 +41,7 @@ def resolve_model(
     if isinstance(spec, str):
         provider, name = split_spec(spec)
         if provider != "local":
-            module, adapter = _ADAPTERS[provider]
-            build = getattr(import_module(f"goalagent.models.{module}"), adapter)
-            hosted: LanguageModel = build(name, price=price, context_window=context_window)
-            return hosted
+            return hosted_adapter(provider)(name, price=price, context_window=context_window)
         from goalagent.models.local import LocalModel
 
         model: LanguageModel = LocalModel(name)
@@ -58,6 +59,12 @@ def split_spec(spec: str) -> tuple[str, str]:
     if provider.lower() not in (*_ADAPTERS, "local") or not name:
         raise InvalidValueError(f"unknown model {spec!r:.100}: use {_CHOICES}")
     return provider.lower(), name
+
+
+def hosted_adapter(provider: str) -> "type[HostedModel]":
+    module, name = _ADAPTERS[provider]
+    adapter: type[HostedModel] = getattr(import_module(f"goalagent.models.{module}"), name)
+    return adapter
 
 
 def _default_spec() -> str:
