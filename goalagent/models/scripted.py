@@ -20,8 +20,8 @@ class ScriptedModel:
     """Replies from a list, or from a function (sync or async) of the `Request`.
 
     A string is an answer, a dict is an answer in JSON, and a `ToolCall` or a list of them is a tool turn. A `Reply` is
-    returned as it is, and an exception is raised. Usage is one token for four bytes, and a reply over the request's cap
-    is cut off there. A list keeps its `requests`, for assertions.
+    returned as it is, and an exception is raised. Usage is one token for four bytes, and never more output than the
+    request's cap. A list keeps its `requests`, for assertions.
     """
 
     def __init__(
@@ -72,10 +72,8 @@ class ScriptedModel:
                 calls=tuple(ToolCall(c.name, c.arguments, c.id or f"call_{turn}_{n}") for n, c in enumerate(calls))
             )
         input_tokens, output_tokens = _input_size(request) // _BYTES_PER_TOKEN, byte_size(message) // _BYTES_PER_TOKEN
-        if output_tokens > request.max_tokens:
-            cut = AssistantMessage(message.text[: request.max_tokens])
-            return Reply(cut, Stop.LENGTH, Usage(input_tokens, request.max_tokens))
-        return Reply(message, Stop.TOOL_CALLS if message.calls else Stop.END, Usage(input_tokens, output_tokens))
+        usage = Usage(input_tokens, min(output_tokens, request.max_tokens))
+        return Reply(message, Stop.TOOL_CALLS if message.calls else Stop.END, usage)
 
 
 def _input_size(request: Request) -> int:

@@ -1,0 +1,1 @@
+"""Database access: connections, transactions, group commit and migrations. Each package owns its own queries."""

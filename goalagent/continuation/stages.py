@@ -1,0 +1,142 @@
+"""A running stage: its lease, its heartbeat, and the writes that the lease fences."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from goalagent.base.errors import LeaseLostError, StoreError
+from goalagent.base.usage import Usage
+from goalagent.base.values import Json
+from goalagent.continuation import holders, tables
+from goalagent.continuation.moves import Moves
+from goalagent.continuation.records import Execution
+from goalagent.store.store import Store
+from goalagent.store.transaction import Tx
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.5
+
+
+class Stage:
+    """The right to work on one execution, for as long as the lease lasts."""
+
+    execution: Execution
+    """As it was when the stage began."""
+
+    def __init__(self, store: Store, moves: Callable[[Tx], Moves]) -> None:
+        self.store, self.moves = store, moves
+        self.loop = asyncio.get_running_loop()
+        self.holder = holders.begin(self.stop_soon)
+        self.fence = 0
+        self.stopped = False
+        self.last_words: list[Callable[[Tx], None]] = []
+        """Run inside the transaction that ends the stage, if it still holds the lease."""
+        self._task: asyncio.Future[Any] | None = None
+
+    async def run(self, handler: Callable[[], Awaitable[T]]) -> T:
+        """Run the handler as a task of its own, which `stop` cancels."""
+        if self.stopped:
+            raise asyncio.CancelledError
+        self._task = asyncio.ensure_future(handler())
+        try:
+            result: T = await self._task
+        finally:
+            self._task = None
+        return result
+
+    def stop(self) -> None:
+        if not self.stopped:
+            self.stopped = True
+            if self._task:
+                self._task.cancel()
+
+    def stop_soon(self) -> None:
+        """`stop`, from any thread."""
+        if asyncio._get_running_loop() is self.loop:
+            self.stop()
+        else:
+            with suppress(RuntimeError):  # Its loop has closed.
+                self.loop.call_soon_threadsafe(self.stop)
+
+    def holds(self, tx: Tx) -> bool:
+        """Whether the lease is still this stage's. A request to stop is noticed on the way."""
+        tx.lock(self.execution.root_id)
+        asked = tables.stop_flag(tx, self.execution.id, self.fence, self.holder)
+        if asked:
+            tx.after_commit(self.stop)
+        return asked is not None
+
+    def lost(self) -> LeaseLostError:
+        return LeaseLostError(f"{self.execution.id} was failed, or taken over by another runner")
+
+    async def write(self, work: Callable[[Tx], T]) -> T:
+        """Write, or raise `LeaseLostError`."""
+
+        def fenced(tx: Tx) -> T:
+            if not self.holds(tx):
+                raise self.lost()
+            return work(tx)
+
+        return await self.store.write(fenced)
+
+    async def save_checkpoint(self, value: Json) -> None:
+        await self.write(lambda tx: tables.save_checkpoint(tx, self.execution.id, value))
+
+    async def report_usage(self, usage: Usage, turns: int) -> None:
+        def charge(tx: Tx) -> bool:
+            held = self.holds(tx)
+            self.moves(tx).charge(self.execution, usage, turns)
+            return held
+
+        if not await self.store.write(charge):
+            raise self.lost()
+
+
+class Heartbeat:
+    """Renews the leases of one event loop's stages, and brings them requests to stop from other processes."""
+
+    def __init__(self, store: Store, moves: Callable[[Tx], Moves], lease_seconds: float) -> None:
+        self._store, self._moves, self._lease_seconds = store, moves, lease_seconds
+        self._stages: dict[str, Stage] = {}
+        self._task: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._interval = min(POLL_SECONDS, lease_seconds / 3)
+
+    def add(self, stage: Stage) -> None:
+        if not self._stages:
+            self._timer = stage.loop.call_later(self._interval, self._start)
+        self._stages[stage.holder] = stage
+
+    def remove(self, stage: Stage) -> bool:
+        """Returns whether that was the last."""
+        self._stages.pop(stage.holder, None)
+        if not self._stages:
+            for pending in (self._timer, self._task):
+                if pending:
+                    pending.cancel()
+        return not self._stages
+
+    def _start(self) -> None:
+        self._task = asyncio.create_task(self._beat())
+
+    async def _beat(self) -> None:
+        loop = asyncio.get_running_loop()
+        renewed = loop.time() - self._interval
+        while True:
+            with suppress(StoreError):  # The stages meet the fault themselves, at their next write.
+                for holder in await self._store.read(tables.asked_to_stop):
+                    holders.ask_to_stop(holder)
+                if loop.time() - renewed >= self._lease_seconds / 3 - self._interval:
+                    renewed = loop.time()
+                    await asyncio.gather(*map(self._renew, list(self._stages.values())))
+            await asyncio.sleep(self._interval)
+
+    async def _renew(self, stage: Stage) -> None:
+        def renew(tx: Tx) -> bool:
+            now = self._moves(tx).now.timestamp()
+            return tables.renew_lease(tx, stage.execution.id, stage.holder, now, now + self._lease_seconds)
+
+        if not await self._store.write(renew):
+            stage.stop()

@@ -1,0 +1,207 @@
+"""SQLite, with group commit.
+
+Writes that are asked for in one turn of the event loop share a transaction, and so one flush to disk. While flushes
+are quick and no other writer is in the way, that happens on the loop itself, because a hop to a thread and back costs
+as much as the flush. Otherwise it happens in a thread.
+"""
+
+import asyncio
+import os
+import random
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from goalagent.base.calls import in_thread
+from goalagent.base.errors import StoreError
+from goalagent.store import migrations
+from goalagent.store.transaction import Commit, Tx
+
+T = TypeVar("T")
+Pending: TypeAlias = list[tuple[Callable[[Tx], Any], Commit]]
+Outcomes: TypeAlias = list[tuple[Any, Tx | None]]
+
+MEMORY = ":memory:"
+LOCK_TIMEOUT_SECONDS = 60
+_QUICK_FLUSH_SECONDS = 0.003
+_LARGEST_GROUP = 64
+
+
+class Sqlite:
+    def __init__(self, path: str) -> None:
+        self.name = path
+        self._pending: dict[asyncio.AbstractEventLoop, Pending] = {}
+        self._flush_seconds = 0.0
+        self._writing = threading.Lock()
+        connections: list[sqlite3.Connection] = []
+        self.close = weakref.finalize(self, _close, connections)
+        try:
+            if path != MEMORY:
+                _create_private(Path(path))
+            self._writer = self._reader = self._connect(connections)
+            self._reading = self._writing
+            self._prepare()
+            if path != MEMORY:
+                self._reader, self._reading = self._connect(connections), threading.Lock()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, sqlite3.Error | OSError):
+                raise self._failure(error) from error
+            raise
+
+    def _connect(self, opened: list[sqlite3.Connection]) -> sqlite3.Connection:
+        opened.append(
+            sqlite3.connect(self.name, timeout=LOCK_TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False)
+        )
+        return opened[-1]
+
+    def _prepare(self) -> None:
+        writer, tx = self._writer, Tx(self._writer.execute)
+
+        def tables() -> set[str]:
+            return {name for (name,) in writer.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+
+        current = migrations.is_current(tx, tables(), self.name)
+        writer.executescript("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA busy_timeout = 0")
+        if not current:
+            self._insist("PRAGMA journal_mode = WAL")
+            self._insist("BEGIN IMMEDIATE")
+            migrations.migrate(tx, tables(), self.name, small="WITHOUT ROWID")
+            writer.execute("COMMIT")
+
+    def _insist(self, statement: str) -> None:
+        """Wait for the write lock. SQLite's own waits grow so long that a busy neighbour would starve this process."""
+        deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
+        while not self._try(statement):
+            if time.monotonic() > deadline:
+                raise StoreError(f"another process has kept {self.name} locked for {LOCK_TIMEOUT_SECONDS} seconds")
+            time.sleep(random.uniform(0.0005, 0.005))
+
+    def _try(self, statement: str) -> bool:
+        try:
+            self._writer.execute(statement)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                raise
+            return False
+        return True
+
+    def _failure(self, error: BaseException) -> BaseException:
+        if not isinstance(error, sqlite3.Error | OSError):
+            return error
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
+            return StoreError(f"{self.name} is not a goalagent store, and was left as it is; choose another")
+        failure = StoreError(f"the store {self.name} cannot be used: {error}")
+        failure.__cause__ = error
+        return failure
+
+    def write(self, work: Callable[[Tx], Any]) -> Commit:
+        loop = asyncio.get_running_loop()
+        commit = Commit(loop=loop)
+        if loop not in self._pending:
+            self._pending[loop] = []
+            loop.call_soon(self._flush, loop)
+        self._pending[loop].append((work, commit))
+        return commit
+
+    def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
+        pending = self._pending[loop]
+        if self._flush_seconds < _QUICK_FLUSH_SECONDS:
+            group = pending[:_LARGEST_GROUP]
+            if (outcomes := self._commit(group, wait=False)) is not None:
+                self._resolve(loop, outcomes)
+                return
+        in_thread(self._commit, pending[:], wait=True).add_done_callback(
+            lambda done: self._resolve(loop, done.result() or [])
+        )
+
+    def _resolve(self, loop: asyncio.AbstractEventLoop, outcomes: Outcomes) -> None:
+        pending = self._pending[loop]
+        for (_, commit), (outcome, tx) in zip(pending, outcomes, strict=False):
+            commit.resolve(outcome, tx)
+        del pending[: len(outcomes)]
+        if pending:
+            loop.call_soon(self._flush, loop)
+        else:
+            del self._pending[loop]
+
+    def _commit(self, group: Pending, *, wait: bool) -> Outcomes | None:
+        """Run a group in one transaction, or return `None` where that means waiting and `wait` is false."""
+        if not self._writing.acquire(blocking=wait):
+            return None
+        try:
+            if wait:
+                self._insist("BEGIN IMMEDIATE")
+            elif not self._try("BEGIN IMMEDIATE"):
+                return None
+            if len(group) == 1:
+                tx = Tx(self._writer.execute)
+                outcomes: Outcomes = [(group[0][0](tx), tx)]
+            else:
+                outcomes = [self._apart(work) for work, _ in group]
+            started = time.perf_counter()
+            self._writer.execute("COMMIT")
+            self._flush_seconds += (time.perf_counter() - started - self._flush_seconds) / 8
+            return outcomes
+        except BaseException as error:  # Ctrl-C too: every caller must get an answer.
+            with suppress(sqlite3.Error):
+                self._writer.rollback()
+            return [(self._failure(error), None)] * len(group)
+        finally:
+            self._writing.release()
+
+    def _apart(self, work: Callable[[Tx], Any]) -> tuple[Any, Tx | None]:
+        """Run one member of a group, so that its failure undoes only itself."""
+        execute = self._writer.execute
+        execute("SAVEPOINT member")
+        tx = Tx(execute)
+        try:
+            outcome: tuple[Any, Tx | None] = work(tx), tx
+        except Exception as error:
+            if not self._writer.in_transaction:  # A full disk, say, has undone the whole group.
+                raise
+            execute("ROLLBACK TO member")
+            outcome = self._failure(error), None
+        execute("RELEASE member")
+        return outcome
+
+    async def read(self, work: Callable[[Tx], T], *, large: bool) -> T:
+        if not large and self._reading.acquire(blocking=False):
+            try:
+                return self._read(work)
+            finally:
+                self._reading.release()
+
+        def patiently() -> T:
+            with self._reading:
+                return self._read(work)
+
+        return await in_thread(patiently)
+
+    def _read(self, work: Callable[[Tx], T]) -> T:
+        try:
+            self._reader.execute("BEGIN")
+            try:
+                return work(Tx(self._reader.execute))
+            finally:
+                self._reader.rollback()
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+
+
+def _create_private(path: Path) -> None:
+    """Create the file for its owner alone. SQLite gives its side files the same mode."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # An existing file is not opened: closing it would drop the locks that SQLite holds for this process.
+    with suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+
+
+def _close(connections: list[sqlite3.Connection]) -> None:
+    for connection in reversed(connections):
+        connection.close()

@@ -1,0 +1,65 @@
+"""What code inside a transaction sees, and what a database must provide."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Rows(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+    def fetchone(self) -> Any: ...
+    def fetchall(self) -> list[Any]: ...
+
+
+class Tx:
+    """One atomic piece of work. The SQL, with `?` for parameters, is the same for every database.
+
+    Work may be rolled back and run again, so it changes nothing outside the database but through `after_commit`.
+    """
+
+    __slots__ = ("callbacks", "execute")
+
+    def __init__(self, execute: Callable[[str, Sequence[Any]], Rows]) -> None:
+        self.execute = execute
+        self.callbacks: list[Callable[[], object]] = []
+
+    def lock(self, name: str) -> None:
+        """Keep out other writers that lock `name`, until the end. A database with one writer has nothing to do."""
+
+    def lock_found(self, query: str, parameters: Sequence[Any]) -> None:
+        """Lock the name that `query` selects, if there is one."""
+
+    def after_commit(self, callback: Callable[[], object]) -> None:
+        """Call this on the event loop once the work is durable, before its caller goes on."""
+        self.callbacks.append(callback)
+
+
+class Commit(asyncio.Future[Any]):
+    """The outcome of a write. A caller that is cancelled still waits for it, and so never leaves one in doubt."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        return False
+
+    def resolve(self, outcome: Any, tx: Tx | None) -> None:
+        """`outcome` is the result of the work that committed in `tx` or, with no `tx`, its error."""
+        if tx is None:
+            self.set_exception(outcome)
+            return
+        self.set_result(outcome)
+        for callback in tx.callbacks:
+            try:
+                callback()
+            except Exception as error:
+                self.get_loop().call_exception_handler({"message": "after_commit failed", "exception": error})
+
+
+class Database(Protocol):
+    name: str
+
+    def write(self, work: Callable[[Tx], Any]) -> Commit: ...
+    async def read(self, work: Callable[[Tx], T], *, large: bool) -> T: ...
+    @property
+    def close(self) -> Callable[[], object]: ...
