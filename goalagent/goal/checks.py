@@ -16,6 +16,7 @@ from goalagent.goal.evidence import CheckRecord, protected_paths
 from goalagent.goal.function_checks import FunctionCheck
 from goalagent.goal.junit import JUnitCheck
 from goalagent.goal.schema_check import SchemaCheck
+from goalagent.goal.transcripts import is_message
 from goalagent.goal.verdicts import (
     Criterion,
     Evaluation,
@@ -205,7 +206,7 @@ def _ready(check: Check) -> _Ready:
 
 def _with_checks(evidence: Json, results: list[CheckResult]) -> Json:
     """Whatever the worker put under `checks` is dropped: only the runtime can produce a check result."""
-    if isinstance(evidence, dict) and "role" not in evidence:
+    if isinstance(evidence, dict) and not is_message(evidence):
         evidence = {key: value for key, value in evidence.items() if key != "checks"}
     elif results:
         evidence = {} if evidence is None else {"value": evidence}

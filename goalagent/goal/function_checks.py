@@ -64,9 +64,10 @@ class FunctionCheck:
             passed = _only_asserts(self._function)
             return CheckResult(self.name, passed, "" if passed else f"it returned None; {_RULE}")
         flag, text = value if isinstance(value, tuple) and len(value) == 2 else (value, "")
-        if type(flag).__name__ not in ("bool", "bool_"):  # NumPy's booleans have these names too.
+        # NumPy's booleans have these names too.
+        if type(flag).__name__ not in ("bool", "bool_") or not isinstance(text, str):
             raise InvalidValueError(f"the check {self.name} returned {value!r:.80}; {_RULE}")
-        return CheckResult(self.name, bool(flag), as_text(text))
+        return CheckResult(self.name, bool(flag), text)
 
 
 def _explain(error: Exception) -> str:
@@ -89,6 +90,8 @@ def _only_asserts(function: Any) -> bool:
     for before, step in pairwise(steps):
         returned = {"RETURN_VALUE": before, "RETURN_CONST": step}.get(step.opname)
         if returned and ("CONST" not in returned.opname or returned.argrepr != "None"):
+            return False
+        if step.opname == "RETURN_VALUE" and step.is_jump_target:  # Another branch brings a value of its own.
             return False
     return any(
         step.opname == "LOAD_ASSERTION_ERROR"

@@ -75,13 +75,13 @@ class JUnitCheck:
 
     @property
     def name(self) -> str:
-        return self.command
+        return f"{self.command}  # reports: {self.report_glob}"
 
     async def run(self, run_command: Callable[[str], Awaitable[CheckResult]], root: Path, state: Json) -> CheckResult:
         before = await in_thread(self._stamps, root)
         if any(abs(time.time() - changed / 1e9) < _CLOCK_TICK_SECONDS for changed, *_ in before.values()):
             await asyncio.sleep(_CLOCK_TICK_SECONDS)  # File times are coarse: a quick rewrite would look stale.
-        result = replace(await run_command(self.command), state=state)
+        result = replace(await run_command(self.command), name=self.name, state=state)
         return result if result.not_yet else await in_thread(self._assess, result, root, before)
 
     def _stamps(self, root: Path) -> dict[Path, tuple[int, ...]]:
