@@ -16,10 +16,12 @@ from goalagent.base.errors import InvalidValueError, MissingExtraError
 from goalagent.base.usage import Usage
 from goalagent.base.values import Json, check_count
 from goalagent.models.local_engine import Engine
+from goalagent.models.local_format import chat, grammar, read_reply, spoken
 from goalagent.models.messages import AssistantMessage, Reply, Request, Stop
 from goalagent.models.model import Fault, ModelError, Profile
 
-_EXTRA = ("xllamacpp", "llguidance", "huggingface_hub", "gguf", "safetensors", "ml_dtypes")
+_EXTRA = ("xllamacpp", "huggingface_hub", "gguf", "safetensors", "ml_dtypes")
+_MOST_CHARACTERS_PER_TOKEN = 32  # Far above any real text's average; past it, a prompt is not worth tokenising.
 # A worker and a judge that name the same model share one copy of it.
 _engines: "weakref.WeakValueDictionary[tuple[Path, int, int], Engine]" = weakref.WeakValueDictionary()
 
@@ -83,9 +85,11 @@ class LocalModel:
             return self._reply(request, show, cancelled)
 
     def _reply(self, request: Request, show: Callable[[str], object], cancelled: threading.Event) -> Reply:
-        from goalagent.models.local_format import chat, grammar, read_reply, spoken
-
-        tokens, window = self._tokenize(chat(request)), self.profile.context_window
+        turns, window = chat(request), self.profile.context_window
+        size = sum(len(turn["content"]) for turn in turns)
+        if size > window * _MOST_CHARACTERS_PER_TOKEN:
+            raise ModelError(f"the prompt is {size:,} characters; {self.name} holds {window:,} tokens", Fault.CONTEXT)
+        tokens = self._tokenize(turns)
         room = window - len(tokens) - 1
         if room < 1:
             raise ModelError(f"the prompt is {len(tokens):,} tokens; {self.name} holds {window:,}", Fault.CONTEXT)
@@ -93,7 +97,7 @@ class LocalModel:
         body = {
             "prompt": tokens,
             "n_predict": min(cap, room),
-            "grammar": grammar(request, cap),
+            "grammar": grammar(request, cap, self._engine.end_token, self._engine.compiles),
             "temperature": self._temperature,
             "cache_prompt": True,
         }
@@ -125,15 +129,11 @@ class LocalModel:
 
     def _tokenize(self, turns: list[dict[str, str]]) -> list[int]:
         """The prompt, by the model's own chat template. Only the template can make a special token."""
-
-        def tokens_of(text: str, **options: bool) -> list[int]:
-            tokens: list[int] = self._engine.call("/tokenize", {"content": text, **options})["tokens"]
-            return tokens
-
+        tokenize = self._engine.tokenize
         marker, set_aside = uuid.uuid4().hex, {}
         for number, turn in enumerate(turns):
-            plain = tokens_of(turn["content"], parse_special=False)
-            if plain != tokens_of(turn["content"], parse_special=True):
+            plain = tokenize(turn["content"], special=False)
+            if plain != tokenize(turn["content"], special=True):
                 turn["content"] = f"{marker}{number}."
                 set_aside[turn["content"]] = plain
         body: Json = {"messages": turns, "chat_template_kwargs": {"enable_thinking": False}}
@@ -141,7 +141,7 @@ class LocalModel:
         return [
             token
             for number, piece in enumerate(pieces)
-            for token in set_aside.get(piece) or tokens_of(piece, parse_special=True, add_special=number == 0)
+            for token in set_aside.get(piece) or tokenize(piece, special=True, first=number == 0)
         ]
 
 

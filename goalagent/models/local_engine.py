@@ -29,10 +29,13 @@ class Engine:
 
     def __init__(self, path: Path, context_window: int, threads: int) -> None:
         self.lock = threading.Lock()
+        self._compiled: dict[str, bool] = {}
         self._key = secrets.token_hex(32)
         self._settings = {"path": str(path), "context_window": context_window, "threads": threads, "key": self._key}
         self._start()
-        self.context_window: int = self.call("/props")["default_generation_settings"]["n_ctx"]
+        facts = self.call("/props")
+        self.context_window: int = facts["default_generation_settings"]["n_ctx"]
+        self.end_token = self.tokenize(facts["eos_token"], special=True)[-1]
 
     def _start(self) -> None:
         environment = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
@@ -68,6 +71,23 @@ class Engine:
         with self._exchange(route, body) as response:
             return json.load(response)
 
+    def tokenize(self, text: str, *, special: bool, first: bool = False) -> list[int]:
+        """`special` reads the names of special tokens as those tokens; `first` adds any that a prompt starts with."""
+        body = {"content": text, "parse_special": special, "add_special": first}
+        return list(self.call("/tokenize", body)["tokens"])
+
+    def compiles(self, rule: str) -> bool:
+        """Whether the engine can follow a grammar rule.
+
+        Given a grammar that it cannot compile, llama.cpp reports nothing and generates freely. So the rule is tried
+        behind a character that no model would choose by itself.
+        """
+        if rule not in self._compiled:
+            grammar = f'%llguidance {{}}\nstart: "~" rule\nrule: {rule}'
+            body = {"prompt": "1, 2, 3,", "grammar": grammar, "n_predict": 1, "temperature": 0}
+            self._compiled[rule] = self.call("/completion", body)["content"].startswith("~")
+        return self._compiled[rule]
+
     def complete(self, body: dict[str, Json]) -> Generator[Json, None, None]:
         """The events of one completion; the last has `stop` set. Closing the iterator ends the work."""
         with self._exchange("/completion", body | {"stream": True, "return_progress": True}) as response:
@@ -96,7 +116,7 @@ class Engine:
             raise ModelError(
                 f"the local model's process ended, perhaps for lack of memory ({describe(error)})",
                 Fault.TRANSIENT,
-                billed=route == "/completion",
+                billed=bool(body and body.get("stream")),
             ) from error
 
 

@@ -2,20 +2,22 @@
 
 import json
 import uuid
-from functools import lru_cache
-
-from llguidance import LLMatcher
+from collections.abc import Callable
 
 from goalagent.base.prompts import prompt
-from goalagent.base.text import one_line, scrub
+from goalagent.base.text import scrub
 from goalagent.base.values import Json, encode
 from goalagent.models.messages import AssistantMessage, Message, Request, ToolCall, ToolResult, UserMessage
 from goalagent.models.model import ModelError
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 _MOST_CALLS = 8
-# No free whitespace, in which a small model can loop for ever. `lenient` skips keywords that a grammar cannot express.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
+_JSON_STYLE = {
+    "whitespace_flexible": False,  # A small model can loop in free whitespace for ever.
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "lenient": True,  # Skip the keywords that a grammar cannot express.
+}
 _TOKENS_PER_CRITERION = 400
 _CRITERION_FRAME = len('{"requirement": "", "about": "absence", "quote": "", "met": false}, ')
 _VERDICT_FRAME = len('{"criteria": [], "reason": "", "outcome": "continue"}') + 1
@@ -60,44 +62,40 @@ def _written(call: ToolCall) -> str:
     return f'{{"name": {encode(call.name)}, "arguments": {arguments}}}'
 
 
-def grammar(request: Request, max_tokens: int) -> str:
-    """What the model may say, in llguidance's dialect of Lark; empty where it may say anything."""
+def grammar(request: Request, max_tokens: int, end_token: int, compiles: Callable[[str], bool]) -> str:
+    """What the model may say, in llguidance's dialect of Lark; empty where it may say anything.
+
+    `compiles` says whether the engine can follow a rule. Raises `ModelError` for a schema that it cannot.
+    """
     if not request.tools and request.schema is None:
         return ""
+    # llama.cpp lets a grammar end on one token only, and may guess one with which the model never ends a turn.
+    rules = ["%llguidance {}", f"start: (answer{' | calls' if request.tools else ''}) <[{end_token}]>?"]
     if request.schema is None:
-        rules = ["answer: TEXT", f'opening[lazy]: TEXT "{OPEN}"', "TEXT: /(?s:.*)/"]
+        rules += ["answer: TEXT", f'opening[lazy]: TEXT "{OPEN}"', "TEXT: /(?s:.*)/"]
     else:
         schema = _bound_verdict(request.schema, max_tokens)
-        rules = [f"answer: {_json_rule(encode(schema), 'the reply')}", f'opening: "{OPEN}"']
-    if not request.tools:
-        return f"%llguidance {{}}\nstart: answer\n{rules[0]}"
+        rules += [f"answer: {_json_rule(encode(schema), 'the reply', compiles)}", f'opening: "{OPEN}"']
     for number, tool in enumerate(request.tools):
         head = json.dumps(f'{{"name": {encode(tool.name)}, "arguments": ')
-        arguments = _json_rule(encode(tool.parameters | {"type": "object"}), f"the tool {tool.name}")
+        arguments = _json_rule(encode(tool.parameters | {"type": "object"}), f"the tool {tool.name}", compiles)
         rules += [f'call_{number}: {head} arguments_{number} "}}"', f"arguments_{number}: {arguments}"]
-    return "\n".join(
-        [
-            "%llguidance {}",
-            f'start: answer | opening "[" call (", " call){{0,{_MOST_CALLS - 1}}} "]{CLOSE}"',
-            "call: " + " | ".join(f"call_{number}" for number in range(len(request.tools))),
-            *rules,
-        ]
-    )
+    if request.tools:
+        rules.append("call: " + " | ".join(f"call_{number}" for number in range(len(request.tools))))
+        rules.append(f'calls: opening "[" call (", " call){{0,{_MOST_CALLS - 1}}} "]{CLOSE}"')
+    return "\n".join(rules)
 
 
-@lru_cache(256)
-def _json_rule(schema: str, owner: str) -> str:
+def _json_rule(schema: str, owner: str, compiles: Callable[[str], bool]) -> str:
     def without_pattern(node: dict[str, Json]) -> dict[str, Json]:
         return {key: value for key, value in node.items() if key != "pattern" or not isinstance(value, str)}
 
-    # Given a grammar that does not compile, llama.cpp generates with none. A pattern with look-around is the usual
-    # cause; the caller's own validation still applies it.
+    # A pattern with look-around does not compile. The caller's own validation still applies it.
     for hook in (None, without_pattern):
         rule = "%json " + encode(json.loads(schema, object_hook=hook) | {"x-guidance": _JSON_STYLE})
-        failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
-        if not failed:
+        if compiles(rule):
             return rule
-    raise ModelError(f"a local model cannot follow the schema of {owner}: {one_line(messages[0].splitlines()[0])}")
+    raise ModelError(f"a local model cannot follow the schema of {owner}: look for a broken $ref or a contradiction")
 
 
 def _bound_verdict(schema: dict[str, Json], max_tokens: int) -> dict[str, Json]:
@@ -106,9 +104,10 @@ def _bound_verdict(schema: dict[str, Json], max_tokens: int) -> dict[str, Json]:
     Small judges repeat themselves without end, and the start of a quote is still a quote. Any other schema is left as
     it is: there, a bound would pass off part of an answer as the whole.
     """
-    if list(schema.get("properties", ())) != ["criteria", "reason", "outcome"]:
+    fields = list(schema.get("properties", ()))
+    if fields not in (["criteria", "reason", "outcome"], ["reason", "outcome"]):
         return schema
-    count = max(1, max_tokens // _TOKENS_PER_CRITERION)
+    count = max(1, max_tokens // _TOKENS_PER_CRITERION) if "criteria" in fields else 0
     length = max(1, (max_tokens - _VERDICT_FRAME - count * _CRITERION_FRAME) // (2 * count + 1))
 
     def bound(node: dict[str, Json]) -> dict[str, Json]:
