@@ -1,0 +1,67 @@
+"""What changed in a workspace, as values and as unified diffs."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import Match, SequenceMatcher
+from typing import Literal
+
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """A file that differs from a snapshot. `digest` stands for its present content and mode.
+
+    `diff` is clipped, and empty for a hidden, binary or huge file, or when too many files changed.
+    """
+
+    path: str
+    kind: Literal["added", "modified", "deleted"]
+    protected: bool = False
+    digest: str = ""
+    diff: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Restored:
+    """What a restore did. Restoring the snapshot `undo` undoes it.
+
+    `skipped` were left as they are: edited since the run ended, too large to have a copy, or not writable.
+    """
+
+    undo: str
+    paths: tuple[str, ...]
+    skipped: tuple[str, ...]
+
+
+class _BoundedMatcher(SequenceMatcher[str]):
+    """difflib can take minutes on a long file with many edits. Past a fixed effort, the diff gets coarser instead."""
+
+    effort = 1_000_000
+
+    def find_longest_match(self, alo: int = 0, ahi: int | None = None, blo: int = 0, bhi: int | None = None) -> Match:
+        self.effort -= (ahi or alo) - alo
+        return super().find_longest_match(alo, ahi, blo, bhi) if self.effort > 0 else Match(alo, blo, 0)
+
+
+def unified_diff(path: str, before: bytes | None, after: bytes | None) -> str:
+    """The difference between two versions of a text file, where `None` is no file."""
+    old, new = (_LINE.findall((side or b"").decode(errors="backslashreplace")) for side in (before, after))
+    header = f"--- {'/dev/null' if before is None else f'a/{path}'}\n"
+    header += f"+++ {'/dev/null' if after is None else f'b/{path}'}\n"
+    lines = _hunks(old, new)
+    return header + "".join(line if line[-1] == "\n" else f"{line}\n\\ No newline at end of file\n" for line in lines)
+
+
+def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
+    for group in _BoundedMatcher(None, old, new).get_grouped_opcodes():
+        yield f"@@ -{_span(group[0][1], group[-1][2])} +{_span(group[0][3], group[-1][4])} @@\n"
+        for tag, old_start, old_end, new_start, new_end in group:
+            yield from ((" " if tag == "equal" else "-") + line for line in old[old_start:old_end])
+            if tag != "equal":
+                yield from ("+" + line for line in new[new_start:new_end])
+
+
+def _span(start: int, end: int) -> str:
+    return str(end) if end - start == 1 else f"{start + (end > start)},{end - start}"
