@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import sys
 import tempfile
 from collections.abc import Collection
 from contextlib import suppress
@@ -46,7 +47,8 @@ def _explain(error: Exception) -> str:
         return _UNKNOWN
     if isinstance(error, HfHubHTTPError) and (status := error.response.status_code) in (401, 403, 404):
         return f"{_UNKNOWN} (HTTP {status}); check the spelling, or set HF_TOKEN if the model is private or gated"
-    return one_line(describe(error), 300)
+    from_network = type(error).__module__.startswith("httpx")
+    return ("the download failed: " if from_network else "") + one_line(describe(error), 300)
 
 
 def _listing(folder: Path) -> list[str]:
@@ -78,7 +80,10 @@ def _fetch(repository: str, variant: str) -> Path:
         folder = Path(snapshot_download(repository, local_files_only=True))
         if all((folder / file).exists() for file in _choose(_listing(folder), variant)):
             return folder
-    for file in _choose(list_repo_files(repository), variant):
+    files = _choose(list_repo_files(repository), variant)
+    # The Hub client draws its progress bars only on a terminal.
+    print(f"Downloading {repository} (once)", file=sys.stderr)
+    for file in files:
         if file == _WEIGHTS:
             check_convertible(folder)  # Before gigabytes are fetched in vain.
         folder = Path(hf_hub_download(repository, file)).parents[file.count("/")]

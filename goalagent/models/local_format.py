@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from goalagent.base.prompts import prompt
 from goalagent.base.text import scrub
@@ -69,21 +69,34 @@ def grammar(request: Request, max_tokens: int, end_token: int, compiles: Callabl
     """
     if not request.tools and request.schema is None:
         return ""
+    tools = () if _is_looping(request.messages) else request.tools
     # llama.cpp lets a grammar end on one token only, and may guess one with which the model never ends a turn.
-    rules = ["%llguidance {}", f"start: (answer{' | calls' if request.tools else ''}) <[{end_token}]>?"]
-    if request.schema is None:
-        rules += ["answer: TEXT", f'opening[lazy]: TEXT "{OPEN}"', "TEXT: /(?s:.*)/"]
-    else:
+    rules = ["%llguidance {}", f"start: (answer{' | calls' if tools else ''}) <[{end_token}]>?"]
+    if request.schema is not None:
         schema = _bound_verdict(request.schema, max_tokens)
         rules += [f"answer: {_json_rule(encode(schema), 'the reply', compiles)}", f'opening: "{OPEN}"']
-    for number, tool in enumerate(request.tools):
+    elif tools:
+        rules += ["answer: TEXT", f'opening[lazy]: TEXT "{OPEN}"', "TEXT: /(?s:.*)/"]
+    else:
+        rules += ["answer: PROSE", f"PROSE: /(?s:\\w.*)/ & ~/(?s:.*{OPEN}.*)/"]
+    for number, tool in enumerate(tools):
         head = json.dumps(f'{{"name": {encode(tool.name)}, "arguments": ')
         arguments = _json_rule(encode(tool.parameters | {"type": "object"}), f"the tool {tool.name}", compiles)
         rules += [f'call_{number}: {head} arguments_{number} "}}"', f"arguments_{number}: {arguments}"]
-    if request.tools:
-        rules.append("call: " + " | ".join(f"call_{number}" for number in range(len(request.tools))))
+    if tools:
+        rules.append("call: " + " | ".join(f"call_{number}" for number in range(len(tools))))
         rules.append(f'calls: opening "[" call (", " call){{0,{_MOST_CALLS - 1}}} "]{CLOSE}"')
     return "\n".join(rules)
+
+
+def _is_looping(messages: Sequence[Message]) -> bool:
+    """Whether the last two turns made the same calls and got the same results.
+
+    A small model copies that pattern for ever. Made to answer instead, it has its work checked and gets feedback.
+    """
+    last = next((back for back, each in enumerate(reversed(messages), 1) if not isinstance(each, ToolResult)), 0)
+    turns = [_turn(message) for message in list(messages)[-2 * last :]] if last > 1 else []
+    return bool(turns) and turns[:last] == turns[last:]
 
 
 def _json_rule(schema: str, owner: str, compiles: Callable[[str], bool]) -> str:

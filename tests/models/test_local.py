@@ -142,6 +142,15 @@ async def test_it_may_answer_in_text_with_tools_on_offer(model):
     assert reply.message.text == "Hello."
 
 
+async def test_a_loop_of_equal_calls_is_broken(model):
+    turn = [
+        AssistantMessage(calls=(ToolCall("weather", {"city": "Oslo", "days": 3}),)),
+        ToolResult("", "weather", "Wet"),
+    ]
+    reply = await model.generate(Request([UserMessage("Weather?"), *turn * 3], tools=(WEATHER,), max_tokens=10))
+    assert reply.message.text[0].isalnum()
+
+
 async def test_a_reply_fits_the_schema(model):
     reply = await model.generate(say("Write a poem.", 60, schema=WEATHER.parameters))
     jsonschema.validate(json.loads(reply.message.text), WEATHER.parameters)

@@ -96,6 +96,21 @@ def test_the_longest_verdict_fits_its_cap_at_one_character_a_token():
     assert 900 < len(verdict(count, length)) < 1024
 
 
+def test_a_model_that_repeats_itself_to_no_effect_must_answer():
+    def turn(id, result):
+        return [AssistantMessage(calls=(ToolCall("move", {"by": 1}, id),)), ToolResult(id, "move", result)]
+
+    def may_call(*messages):
+        request = Request([UserMessage("go"), *messages], tools=TOOLS)
+        assert allows(request, "Done: 1 < 2.")
+        return allows(request, "Next " + calling("move", {"by": 1}))
+
+    assert not may_call(*turn("a", "at 1"), *turn("b", "at 1"))
+    assert may_call(*turn("a", "at 1"))
+    assert may_call(*turn("a", "at 1"), *turn("b", "at 2"))
+    assert may_call(*turn("a", "at 1"), *turn("b", "at 1"), AssistantMessage("Done."), UserMessage("Not yet."))
+
+
 def test_turns_alternate():
     results = [ToolResult("1", "a", "one"), ToolResult("2", "b", "two", is_error=True), UserMessage("three")]
     turns = chat(Request([UserMessage("go"), AssistantMessage("ok"), *results], "Be brief.", TOOLS))
