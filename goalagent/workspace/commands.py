@@ -192,7 +192,7 @@ def _first_programs(command: str) -> list[str]:
     while words[:1] == ["cd"] and words[2:3] == ["&&"]:
         del words[:3]
     programs, at_start = [], True
-    for word in takewhile(lambda word: word not in ("&&", ";", "&") and not re.search(r"[$`()]|^PATH=", word), words):
+    for word in takewhile(lambda word: not re.search(r"^(&&|&|;)$|[`()]|\$\{|^PATH=", word), words):
         if word in ("|", "|&"):
             at_start = True
         elif at_start and not re.match(r"\w+\+?=", word):

@@ -43,7 +43,8 @@ def list_files(folder: Folder, given: str) -> str:
         return "No files, other than any that are ignored or hidden."
     lines = paths
     if len(paths) > MAX_LISTED:
-        depth = os.path.commonprefix(paths).count("/") + 1
+        shared = os.path.commonpath([paths[0], paths[-1]])
+        depth = shared.count("/") + 2 if shared else 1
         lines = _summary(paths, depth)
         while len(deeper := _summary(paths, depth + 1)) <= MAX_LISTED:
             lines, depth = deeper, depth + 1

@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from dulwich.objects import ObjectID
+from dulwich.objects import Blob, ObjectID
 
 from goalagent.base.errors import NotFoundError, StoreError, TooLargeError
 from goalagent.base.home import home
@@ -106,7 +106,7 @@ class Snapshots:
         paths = _differing(old, new)
         withheld = self._withheld(paths, old, new)
         return "".join(
-            f"Hidden file {shown(path)} differs\n"
+            f"File {shown(path)} differs; its content is hidden\n"
             if path in withheld
             else self._diff(path, old.get(path), new.get(path)) or f"Binary or large file {shown(path)} differs\n"
             for path in paths
@@ -204,11 +204,12 @@ class Snapshots:
         """Those of `paths` that are hidden, or a copy of a hidden file."""
         if not paths:
             return set()
-        ids = {side[path][1] for side in (old, new) for path in paths if path in side}
+        ids = {side[path][1] for side in (old, new) for path in paths if path in side} - {Blob.from_string(b"").id}
         secret = {
             sha for side in (old, new) for path, (_, sha) in side.items() if sha in ids and self._folder.hides(path)
         }
-        return {path for side in (old, new) for path in paths if path in side and side[path][1] in secret}
+        copies = {path for side in (old, new) for path in paths if path in side and side[path][1] in secret}
+        return copies.union(filter(self._folder.hides, paths))
 
     def _diff(self, path: str, old: Entry | None, new: Entry | None) -> str:
         if any(entry and entry[0] == NOT_COPIED for entry in (old, new)):
