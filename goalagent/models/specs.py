@@ -44,7 +44,8 @@ def resolve_model(
             return hosted_adapter(provider)(name, price=price, context_window=context_window)
         from goalagent.models.local import LocalModel
 
-        model: LanguageModel = LocalModel(name)
+        model: LanguageModel = LocalModel(name, context_window=context_window) if context_window else LocalModel(name)
+        context_window = None  # The model itself now has it.
     elif all(hasattr(type(spec), part) or hasattr(spec, part) for part in ("name", "profile", "generate")):
         # Not isinstance, which would read `profile`, and that may load a model.
         model = spec
