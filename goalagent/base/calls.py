@@ -9,8 +9,10 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _IDLE_SECONDS = 10
@@ -124,6 +126,17 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     finally:
         if loop is not shared:
             loop.call_soon_threadsafe(loop.stop)
+
+
+def sync(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    """The sync twin of an `a`-prefixed async function."""
+
+    @wraps(function)
+    def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+        return run_sync(function(*args, **kwargs))
+
+    twin.__name__ = function.__name__.removeprefix("a")
+    return twin
 
 
 def _shared_loop() -> asyncio.AbstractEventLoop:

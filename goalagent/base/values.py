@@ -28,6 +28,11 @@ def encode(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
+def json_copy(value: Json) -> Json:
+    """A private copy of a value that is known to be JSON."""
+    return msgspec.json.decode(msgspec.json.encode(value))
+
+
 def copy_payload(value: Json, name: str) -> Json:
     """Return a private copy of a JSON value, or raise `InvalidValueError` or `TooLargeError`."""
     if value is None:

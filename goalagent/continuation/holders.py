@@ -27,9 +27,14 @@ def _process(pid: int) -> str:
     return f"{_machine()}:{pid}:{time.time():.3f}"
 
 
+def process() -> str:
+    """The name of a holder that lives as long as this process."""
+    return f"{_process(os.getpid())}:"
+
+
 def begin(on_stop: Callable[[], None] | None = None) -> str:
     """A new holder's name. It lives until `end`."""
-    name = f"{_process(os.getpid())}:{next(_numbers)}"
+    name = f"{process()}{next(_numbers)}"
     _living[name] = on_stop
     return name
 
@@ -46,10 +51,9 @@ def ask_to_stop(name: str) -> None:
 
 def is_dead(name: str) -> bool:
     """True only where that is certain, which needs the holder to be on this machine."""
-    process = name.rpartition(":")[0]
-    if process == _process(os.getpid()):
-        return name not in _living
-    machine, pid, seen_at = process.split(":")
+    if name.startswith(process()):
+        return name != process() and name not in _living
+    machine, pid, seen_at, _ = name.split(":")
     if machine != _machine():
         return False
     import psutil

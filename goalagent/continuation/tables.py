@@ -89,6 +89,21 @@ def count_open_children(tx: Tx, id: str, most: int) -> int:
     return int(tx.execute(query, (id, most)).fetchone()[0])
 
 
+def count_children(tx: Tx, id: str, status: Status) -> int:
+    query = "SELECT COUNT(*) FROM executions WHERE parent_id = ? AND status = ?"
+    return int(tx.execute(query, (id, status.value)).fetchone()[0])
+
+
+def count_tree(tx: Tx, root_id: str, most: int) -> int:
+    query = "SELECT COUNT(*) FROM (SELECT 1 FROM executions WHERE root_id = ? LIMIT ?) AS some_rows"
+    return int(tx.execute(query, (root_id, most)).fetchone()[0])
+
+
+def count_stopping(tx: Tx, root_id: str) -> int:
+    query = "SELECT COUNT(*) FROM executions WHERE root_id = ? AND open = 1 AND status IN (?, ?)"
+    return int(tx.execute(query, (root_id, Status.PAUSE_REQUESTED.value, Status.CANCEL_REQUESTED.value)).fetchone()[0])
+
+
 def count_open_descendants(tx: Tx, root: str) -> int:
     """Of a root that is itself open."""
     return int(tx.execute("SELECT COUNT(*) - 1 FROM executions WHERE root_id = ? AND open = 1", (root,)).fetchone()[0])

@@ -27,6 +27,7 @@ TRANSITIONS: dict[tuple[Status, str], Status] = {
     (Status.WAITING, "limit"): Status.LIMITED,
     (Status.WAITING, "block"): Status.BLOCKED,
     (Status.WAITING, "interrupt"): Status.INTERRUPTED,
+    (Status.READY, "interrupt"): Status.INTERRUPTED,
     (Status.INTERRUPTED, "limit"): Status.LIMITED,
     # Pausing. A resumed execution returns to the status that it was paused from.
     **{(status, "pause"): Status.PAUSED for status in RESTING},

@@ -17,7 +17,7 @@ Meter: TypeAlias = Callable[[LanguageModel, Request], Awaitable[Reply]]
 class Retry:
     """How long a transient fault is waited out: pauses double from `first_seconds` up to `longest_seconds`."""
 
-    tries: int = 6
+    tries: int | Callable[[], int] = 6
     first_seconds: float = 0.5
     longest_seconds: float = 60
     sleep: Callable[[float], Awaitable[None]] = asyncio.sleep
@@ -49,7 +49,9 @@ async def _ask_again(once: Callable[[], Awaitable[Reply]], first: ModelError, re
     import tenacity
 
     last = first
-    backoff = tenacity.wait_exponential_jitter(retry.first_seconds, retry.longest_seconds, jitter=retry.first_seconds)
+    backoff = tenacity.wait_exponential(retry.first_seconds, retry.longest_seconds) + tenacity.wait_random(
+        0, retry.first_seconds
+    )
 
     def pause(state: tenacity.RetryCallState) -> float:
         return max(backoff(state), last.retry_after_seconds or 0)
@@ -67,7 +69,7 @@ async def _ask_again(once: Callable[[], Awaitable[Reply]], first: ModelError, re
         return error.fault is Fault.TRANSIENT and (error.retry_after_seconds or 0) <= 5 * retry.longest_seconds
 
     async for attempt in tenacity.AsyncRetrying(
-        stop=tenacity.stop_after_attempt(retry.tries),
+        stop=tenacity.stop_after_attempt(retry.tries() if callable(retry.tries) else retry.tries),
         wait=pause,
         retry=tenacity.retry_if_exception(worth_retrying),
         before_sleep=announce,

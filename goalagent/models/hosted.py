@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from goalagent.base.errors import InvalidValueError
+from goalagent.base.prompts import prompt
 from goalagent.base.text import keep_secret
 from goalagent.base.values import Json, check_count, check_positive, copy_payload, encode
 from goalagent.models.catalog import look_up
@@ -23,7 +24,6 @@ from goalagent.models.transcripts import Transcript
 NO_KEY = "none"
 """Sent to a server that needs no key, because the SDKs insist on one."""
 
-_SCHEMA_PROMPT = "Give your final answer as one JSON value that matches this JSON Schema, and nothing else:"
 # The budget's hold is worked out from these, so `extra_body` must leave them alone.
 _RESERVED = {"model", "messages", "input", "stream", "n", "max_tokens", "max_output_tokens", "max_completion_tokens"}
 _SMALL_WINDOW = 8192
@@ -160,7 +160,7 @@ def system_with_schema(request: Request, *, enforced: bool) -> str:
     """The system prompt, with the reply's schema spelled out unless the server enforces all of it."""
     if request.schema is None or enforced:
         return request.system.strip() and request.system
-    return f"{request.system}\n\n{_SCHEMA_PROMPT}\n{encode(request.schema)}".lstrip()
+    return f"{request.system}\n\n{prompt('reply_schema', schema=encode(request.schema))}".lstrip()
 
 
 def _merge(fields: dict[str, Json], extra: dict[str, Json]) -> dict[str, Json]:

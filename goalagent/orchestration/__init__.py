@@ -1,0 +1,1 @@
+"""What turns goals into a governed tree: the budget ledger and the spawner."""

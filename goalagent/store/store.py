@@ -30,6 +30,11 @@ class Store:
         """The path or URL, without any password."""
         return self.database.name
 
+    @property
+    def files(self) -> tuple[str, ...]:
+        """The paths that hold a SQLite store."""
+        return tuple(self.name + end for end in ("", "-wal", "-shm", "-journal")) if os.path.isabs(self.name) else ()
+
     def __repr__(self) -> str:
         return f"Store({self.name!r})"
 
