@@ -1,0 +1,1 @@
+"""The tool-calling worker: its loop, tools, journal and compaction."""

@@ -39,6 +39,7 @@ class Tool:
     - `repeatable`: running it twice does no harm, so a call that a crash cut off is run again.
     - `exclusive`: it runs alone, in the order given, where other calls of one turn run side by side.
     - `approval`: true, or a function of the arguments, to wait for a person's consent before a call.
+    - `source`: where a tool that was not written in Python came from, such as an MCP file, so that a run can name it.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Tool:
         repeatable: bool = False,
         exclusive: bool = False,
         approval: bool | Callable[..., Any] = False,
+        source: str | None = None,
     ) -> None:
         if not callable(function):
             raise InvalidValueError(f"a tool is a function, not {function!r:.80}")
@@ -61,6 +63,7 @@ class Tool:
         self.repeatable = repeatable
         self.exclusive = exclusive
         self.approval = approval
+        self.source = source
         self.__doc__ = inspect.getdoc(function)
         parameters = _parameters(function, self.name)
         self._context_name = next((p.name for p in parameters if _is_context(p.annotation)), None)

@@ -1,0 +1,1 @@
+"""Agent and Run: wiring the parts together, and driving a tree of goals."""

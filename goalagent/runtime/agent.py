@@ -1,0 +1,309 @@
+"""The agent: the way in for most users."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Self, TypedDict, Unpack
+
+from goalagent.agent.events import Event
+from goalagent.agent.session import OutsideWorker
+from goalagent.agent.tool import Tool
+from goalagent.base.calls import sync
+from goalagent.base.clock import Clock
+from goalagent.base.errors import AlreadyExistsError, InvalidValueError, StateError
+from goalagent.base.schemas import shape_of
+from goalagent.base.text import keep_environment_secrets
+from goalagent.base.values import Json, check_positive
+from goalagent.continuation import tables
+from goalagent.continuation.engine import LEASE_SECONDS
+from goalagent.continuation.records import Status
+from goalagent.goal.checks import Check
+from goalagent.models.asking import Retry
+from goalagent.models.model import LanguageModel, Price
+from goalagent.orchestration.ledger import Ledger, check_ceiling
+from goalagent.orchestration.spawner import Spawner
+from goalagent.runtime import runs
+from goalagent.runtime.crew import Crew, JudgeLike, NamedAgent, ToolLike
+from goalagent.runtime.goals import Goals
+from goalagent.runtime.opening import NewRun, Resumption, as_ids
+from goalagent.runtime.outbox import events_of, report_finished
+from goalagent.runtime.planning import Options, as_checks, check_text, code_for, plan, require_prices
+from goalagent.runtime.run import PendingCall, Run
+from goalagent.runtime.runner import AlreadyRunningError, Runner, Runtime
+from goalagent.runtime.settings import Recipe, Settings
+from goalagent.runtime.tree import Code
+from goalagent.store.store import Store, StoreLike, as_store
+from goalagent.workspace.workspace import Workspace
+
+OnEvent = Callable[[Event], Any] | None
+Calls = bool | str | PendingCall | Iterable[str | PendingCall] | None
+
+_REMEMBERED_RUNS = 1000
+_WATCH_SECONDS = 0.1
+
+
+class GoalOptions(TypedDict, total=False):
+    task: str | None
+    checks: Iterable[Check] | Check
+    check_timeout: float
+    output_type: Any
+    id: str | None
+    context: Json
+    after: str | None
+    max_tokens: int | None
+    max_cost: float | None
+    max_attempts: int | None
+    max_turns: int | None
+    max_time: float | None
+
+
+class Agent:
+    """A model with tools, which works toward a condition until an evaluator finds it proven.
+
+    One agent serves any number of goals at once. Each call has an async twin with the prefix `a`.
+
+    - `model`: a spec such as `"anthropic:claude-sonnet-5-6"`, or a `LanguageModel`.
+    - `evaluator`: an `Evaluator` or a function, a judge's model, or `"none"` to rely on checks. By default the same
+      model judges, in a fresh context.
+    - `workspace`: a folder or a `Workspace`. Without one there are no file tools.
+    - `spawner`: the limits on delegation. `agents` are the named sub-agents, and `hand_on` the tools (or names of
+      built-in ones) that this agent may give to children but not call.
+    - `worker`: an agent of another framework that does the work, from `goalagent.integrations`.
+    - `approve`: names of tools whose every call waits for a person. `unattended` withholds `ask_user`.
+    - `prices`: by model name, for models whose price is not known.
+    """
+
+    def __init__(
+        self,
+        model: LanguageModel | str | None = None,
+        *,
+        tools: Iterable[ToolLike] = (),
+        evaluator: JudgeLike = None,
+        instructions: str = "",
+        store: StoreLike = None,
+        workspace: Workspace | str | os.PathLike[str] | None = None,
+        spawner: Spawner | None = None,
+        agents: Mapping[str, NamedAgent] | None = None,
+        hand_on: Iterable[ToolLike | str] = (),
+        worker: OutsideWorker | None = None,
+        approve: Iterable[str] = (),
+        unattended: bool = False,
+        prices: Mapping[str, Price] | None = None,
+        context_window: int | None = None,
+        retry: Retry | None = None,
+        clock: Clock | None = None,
+        lease_seconds: float = LEASE_SECONDS,
+    ) -> None:
+        keep_environment_secrets()
+        check_positive(lease_seconds, "lease_seconds")
+        spawner, prices = spawner or Spawner(), dict(prices or {})
+        named: dict[str, Any] = {**spawner.agents, **(agents or {})}
+        instructions = check_text(instructions, "the instructions") or ""
+        crew = Crew(model, evaluator, instructions, tools, hand_on, named, prices, context_window, worker)
+        if workspace is not None and not isinstance(workspace, Workspace):
+            workspace = Workspace(workspace)
+        self.store: Store = as_store(spawner.store if store is None else store)
+        if workspace and self.store.files:
+            workspace = replace(workspace, state=tuple(dict.fromkeys((*workspace.state, *self.store.files))))
+        recipe = _recipe(crew, named, model, evaluator, worker, prices, context_window)
+        self._settings = Settings(
+            judged=crew.main.evaluator is not None,
+            approve=frozenset([approve] if isinstance(approve, str) else approve),
+            unattended=unattended,
+            max_depth=spawner.max_depth,
+            concurrency=spawner.concurrency,
+            reservation=spawner.reservation,
+            workspace=workspace,
+            recipe=recipe,
+        )
+        crew.goal_grant(self._settings)
+        self.runtime = Runtime(crew, Ledger(self.store), clock or Clock(), retry, lease_seconds)
+        self.goals = Goals(self.store)
+        self._code: dict[str, Code] = {}
+
+    @classmethod
+    def of_run(
+        cls, id: str, store: StoreLike = None, *, tools: Iterable[Tool] = (), worker: OutsideWorker | None = None
+    ) -> Self:
+        """The agent that a stored run began with. Raises `InvalidValueError` if that held code, which is not stored.
+
+        Where its recipe names the sources of tools or of a worker, pass what those sources give.
+        """
+        goals = Goals(store)
+        settings = goals.settings(id)
+        if (recipe := settings.recipe) is None:
+            raise InvalidValueError(
+                f"{id} began with a model, tools or an evaluator written in Python; resume it there, with Agent.resume"
+            )
+        tools = list(tools)
+        given = {tool.source for tool in tools} | {getattr(worker, "source", None)}
+        if missing := [source for source in (*recipe.tool_sources, recipe.worker) if source and source not in given]:
+            raise InvalidValueError(f"{id} began with {', '.join(missing)}, and cannot go on without")
+        return cls(
+            recipe.model,
+            tools=tools,
+            worker=worker,
+            evaluator=recipe.judge,
+            instructions=recipe.instructions,
+            store=goals.store,
+            workspace=settings.workspace,
+            agents={name: NamedAgent.from_recipe(each) for name, each in recipe.agents.items()},
+            hand_on=recipe.hand_on,
+            prices=recipe.prices,
+            context_window=recipe.context_window,
+        )
+
+    async def apursue(self, condition: str, *, on_event: OnEvent = None, **options: Unpack[GoalOptions]) -> Run:
+        """Work until `condition` is proven, or something stops the run. The result's `status` and `reason` say which.
+
+        - `task`: what to do, where the condition alone does not say it.
+        - `checks`: commands or functions that must pass, each within `check_timeout` seconds.
+        - `output_type`: a pydantic type or a JSON Schema for the answer.
+        - `id`: with one that was used for the same goal, that run is returned, and no work is done twice.
+        - `context`: JSON for tools that declare a `ToolContext`. The model never sees it.
+        - `after`: the id of an earlier goal whose conversation this one continues.
+        - `max_tokens`, `max_cost` (dollars) and `max_time` (seconds) limit the whole tree; `max_attempts` and
+          `max_turns` this goal. With neither of the first two, the limits are 10,000,000 tokens and $10.
+        - `on_event`: a function, sync or async, that receives each `Event`.
+        """
+        planned = await plan(self.runtime.crew, self.store, self._settings, condition, Options(**options))
+        return await self._start(*planned, on_event)
+
+    async def amap(
+        self,
+        items: Iterable[Any],
+        condition: str | Callable[[Any], str],
+        *,
+        on_event: OnEvent = None,
+        **options: Unpack[GoalOptions],
+    ) -> Run:
+        """Pursue one goal for each item under one budget, starting each as a slot frees.
+
+        `{item}` in the condition stands for the item, or a function gives each item's condition. The result's
+        `children` are the items' runs in order, and its `output` their outputs, with `None` for each unproven one.
+        """
+        if items is None:
+            raise InvalidValueError("items is a list or another iterable of items, not None")
+        planned = await plan(self.runtime.crew, self.store, self._settings, condition, Options(**options), items)
+        return await self._start(*planned, on_event)
+
+    async def _start(self, new: NewRun, code: Code, on_event: OnEvent) -> Run:
+        while True:
+            root, row = await self.store.read(lambda tx: (tables.find(tx, new.id), runs.find(tx, new.id)))
+            try:
+                if root is None:
+                    self._remember(new.id, code)
+                    return await Runner(self.runtime, new.id, new.settings, code, on_event).start(new)
+                new.require_same(root, row)
+                assert row is not None
+                self._remember(new.id, code)
+                if not row.claimed:
+                    run = await self.runtime.read(new.id, code)
+                    if run.status is Status.INTERRUPTED:
+                        run = await Runner(self.runtime, new.id, row.settings, code, on_event).resume(Resumption())
+                    elif on_event:
+                        await report_finished(run, on_event)
+                    return run
+            except AlreadyExistsError:
+                if root is not None or not await self.store.read(lambda tx: tables.find(tx, new.id)):
+                    raise
+            except AlreadyRunningError:
+                pass
+            await asyncio.sleep(_WATCH_SECONDS)  # An earlier request is still at work on it.
+
+    def _remember(self, id: str, code: Code) -> None:
+        """So that `resume` need not be given the checks and the output type again, in this process."""
+        if code.checks or code.output:
+            self._code[id] = code
+            if len(self._code) > _REMEMBERED_RUNS:
+                self._code.pop(next(iter(self._code)), None)
+
+    async def aresume(
+        self,
+        id: str,
+        *,
+        message: str | None = None,
+        approve: Calls = None,
+        deny: Calls = None,
+        max_tokens: int | None = None,
+        max_cost: float | None = None,
+        max_attempts: int | None = None,
+        max_turns: int | None = None,
+        max_time: float | None = None,
+        checks: Iterable[Check] | Check | None = None,
+        output_type: Any = None,
+        on_event: OnEvent = None,
+    ) -> Run:
+        """Go on with a run, and its whole tree, from the last recorded step. One that has ended is returned as it is.
+
+        `message` answers the agent's question, gives the reason for a denial, or is simply passed on. `approve` and
+        `deny` take calls from `run.pending`, their ids, or `True` for all. Limits are new totals, and can only rise.
+        In a new process, give any function `checks` again, and `output_type` to get that type back.
+
+        Raises `StateError` if another runner is working on it.
+        """
+        keep_environment_secrets()
+        check_ceiling(max_tokens, max_cost)
+        check_positive(max_time, "max_time")
+        if max_cost:
+            require_prices(self.runtime.crew)
+        answers = check_text(message, "the message"), as_ids(approve, "approve"), as_ids(deny, "deny")
+        resumption = Resumption(*answers, max_tokens, max_cost, max_attempts, max_turns, max_time)
+        root = await self.store.read(lambda tx: tables.load(tx, tables.load(tx, id).root_id))
+        settings, known = await self.goals.asettings(id), self._code.get(root.id, Code())
+        if root.status.terminal:
+            if any(answers):
+                raise StateError("answer", root.status, root.phase, "start a new goal to go on from it")
+            code = known if output_type is None else Code(output=shape_of(output_type))
+            run = await self.runtime.read(root.id, code)
+            return await report_finished(run, on_event) if on_event else run
+        given = known.checks if checks is None else as_checks(checks)
+        code = code_for(root.id, settings, self.runtime.crew, given, output_type, known.output)
+        self._remember(root.id, code)
+        if settings.workspace:
+            settings.workspace.folder()
+        return await Runner(self.runtime, root.id, settings, code, on_event).resume(resumption)
+
+    def stream(self, condition: str, **options: Unpack[GoalOptions]) -> AsyncIterator[Event]:
+        """`pursue`, as an async iterator of events. The last is `Finished`. Closing it early interrupts the run."""
+        return events_of(lambda on_event: self.apursue(condition, on_event=on_event, **options))
+
+    def stream_resume(self, id: str, **options: Any) -> AsyncIterator[Event]:
+        """`resume`, as an async iterator of events."""
+        return events_of(lambda on_event: self.aresume(id, on_event=on_event, **options))
+
+    pursue = sync(apursue)
+    map = sync(amap)
+    resume = sync(aresume)
+
+
+def _recipe(
+    crew: Crew,
+    named: Mapping[str, NamedAgent],
+    model: object,
+    judge: object,
+    worker: OutsideWorker | None,
+    prices: dict[str, Price],
+    context_window: int | None,
+) -> Recipe | None:
+    """`None` for an agent that holds code of its user's."""
+    agents = {name: recipe for name, agent in named.items() if (recipe := agent.recipe())}
+    sources = {tool.source for tool in crew.tools.values()}
+    worker_source = getattr(worker, "source", None)
+    if not (isinstance(model, str | None) and isinstance(judge, str | None)):
+        return None
+    if len(agents) < len(named) or None in sources or (worker and not worker_source):
+        return None
+    default = crew.main.model or (crew.main.judge_model if judge is None else None)
+    return Recipe(
+        default.name if default else model,
+        judge,
+        crew.main.instructions,
+        tuple(sorted(crew.hand_on)),
+        agents,
+        prices,
+        context_window,
+        worker_source,
+        tuple(sorted(filter(None, sources))),
+    )

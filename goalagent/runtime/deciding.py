@@ -1,0 +1,178 @@
+"""A goal's decision stage: gather the evidence, run the checks, ask the judge, and notice a stall."""
+
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from hashlib import blake2b
+
+from goalagent.agent.entries import Decided, Deferred, Judged, Unjudged
+from goalagent.agent.events import Notice, Verdict
+from goalagent.agent.loop import MAX_IDLE_TURNS, parse_output
+from goalagent.base.errors import EvaluationError, LimitReachedError, describe
+from goalagent.base.text import as_reason, clip, scrub
+from goalagent.base.usage import NO_USAGE
+from goalagent.base.values import Json, encode, json_copy
+from goalagent.continuation.handlers import Decision, DecisionRequest
+from goalagent.continuation.records import Block
+from goalagent.goal.checks import CheckResult
+from goalagent.goal.controller import checked_result, decide_later, decision_for, evaluation_for
+from goalagent.goal.evidence import Evidence
+from goalagent.goal.judge import ModelEvaluator
+from goalagent.goal.state import State, decode_state
+from goalagent.goal.verdicts import Criterion, Evaluation, EvaluationResult, NotYet, Outcome, evaluate_with
+from goalagent.models.messages import AssistantMessage, Reply, Request
+from goalagent.models.model import Fault, LanguageModel, ModelError
+from goalagent.runtime import shifts
+from goalagent.runtime.evidence import evidence_of, may_have_written
+from goalagent.runtime.pursuit import Pursuit, digest_of
+
+MAX_IDLE_ATTEMPTS = 3
+JUDGE_TRIES = 3
+NOT_YET_SECONDS = 3600
+STALLED = "stalled"
+UNVERIFIED = "unverified: no judge or check has looked at this answer"
+
+
+class Deciding:
+    def __init__(self, pursuit: Pursuit, request: DecisionRequest) -> None:
+        assert request.stage is not None
+        self._pursuit, self._request, self._stage = pursuit, request, request.stage
+        self._tree, self._journal, self._talk = pursuit.tree, pursuit.journal, pursuit.journal.talk
+        self._meter = pursuit.meter(request.stage)
+        self._stalled = bool(request.work.value.get("stalled"))
+        self._results: list[CheckResult] = []
+        self._world = ""
+
+    async def decide(self) -> Decision:
+        state = decode_state(self._request.controller_state)
+        with self._pursuit.on(self._stage, self._metered):
+            try:
+                result = await self._evaluate(state)
+            except NotYet as not_yet:
+                return self._later(not_yet)
+            except EvaluationError as error:
+                if not self._stalled:
+                    raise
+                result = EvaluationResult(Outcome.CONTINUE, as_reason(str(error)), usage=error.usage)
+        return decision_for(state, self._conclude(result))
+
+    async def _evaluate(self, state: State) -> EvaluationResult:
+        pursuit, settings, talk = self._pursuit, self._tree.settings, self._talk
+        judged = pursuit.role.evaluator is not None
+        if self._stalled and (pursuit.output or not (judged or pursuit.checks)):
+            return EvaluationResult(Outcome.CONTINUE, state.last.reason if state.last else "it gave no answer")
+        writes = bool(settings.shifts) and (pursuit.depth == 0 or may_have_written(talk))
+        if writes and (paths := await shifts.put_back_protected(settings)):
+            return _tampered(paths)
+        changes = await shifts.changes(settings) if writes else []
+        evidence = evidence_of(talk, pursuit.task, state.condition, changes)
+        evaluation = evaluation_for(self._request, state, evidence)
+        if pursuit.checks:
+            checked = pursuit.checked(self._judge if judged else None, self._results)
+            result = checked_result(await checked.evaluate(self._private(evaluation, pursuit.checks)))
+        else:
+            result = await self._judge(evaluation) if judged else EvaluationResult(Outcome.COMPLETE, UNVERIFIED)
+        self._world = digest_of(changes, self._results)
+        # A check runs the agent's code, which may have altered a protected file in order to pass.
+        if writes and self._results and (paths := await shifts.put_back_protected(settings)):
+            return replace(_tampered(paths), usage=result.usage)
+        return result
+
+    def _private(self, evaluation: Evaluation, readers: tuple[object, ...]) -> Evaluation:
+        """Code of the user's gets a copy, so that it cannot alter what later verdicts are based on."""
+        if all(isinstance(each, str | ModelEvaluator) for each in readers):
+            return evaluation
+        evidence: Evidence = evaluation.evidence.copy()
+        evidence["observations"] = [
+            {**each, "arguments": json_copy(each["arguments"])} for each in evidence["observations"]
+        ]
+        return replace(evaluation, evidence=evidence)
+
+    async def _judge(self, evaluation: Evaluation) -> EvaluationResult:
+        """Ask the evaluator, and again where its model gave no verdict or found the evidence too long."""
+        evaluator = self._pursuit.role.evaluator
+        assert evaluator is not None
+        evaluate, evaluation = evaluate_with(evaluator), self._private(evaluation, (evaluator,))
+        tries = 0
+        while True:
+            try:
+                return checked_result(await evaluate(evaluation))
+            except (EvaluationError, ModelError) as error:
+                tries += 1
+                self._journal.add(Unjudged(as_reason(describe(error))))
+                curable = error.fault is Fault.CONTEXT if isinstance(error, ModelError) else error.reply is not None
+                if not curable or tries == JUDGE_TRIES:
+                    if isinstance(error, ModelError):
+                        error.args = (f"the judge could not be asked: {error}",)
+                    raise
+                if self._tree.emit:
+                    self._tree.emit(Notice(self._pursuit.id, f"{describe(error)}; asking again"))
+
+    async def _metered(self, model: LanguageModel, request: Request) -> Reply:
+        """A reply that was recorded before an interruption is used again, and not bought again."""
+        asked = encode((model.name, request.system, request.tools, request.schema, request.messages)).encode()
+        digest = blake2b(asked, digest_size=12).hexdigest()
+        if known := self._talk.judged.pop(digest, None):
+            return Reply(AssistantMessage(known.text), known.stop, NO_USAGE)
+
+        def record(reply: Reply) -> None:
+            if not reply.message.calls:
+                self._journal.add(Judged(digest, scrub(reply.message.text), reply.stop))
+                del self._talk.judged[digest]  # An evaluator that asks the same twice wants two opinions.
+
+        return await self._meter(model, request, input_bound=len(asked), record=record)
+
+    def _later(self, not_yet: NotYet) -> Decision:
+        now = self._tree.clock.now()
+        if self._talk.deferred_since is None:
+            self._journal.add(Deferred(now.timestamp()))
+        waited = now.timestamp() - (self._talk.deferred_since or 0)
+        if waited >= NOT_YET_SECONDS and self._tree.settings.max_time is None:
+            self._journal.add(Deferred(None))
+            raise LimitReachedError(f"max_time (an hour of waiting, by default) is used up: {not_yet}")
+        decision = decide_later(not_yet, now + timedelta(seconds=min(max(waited / 4, 1), 60)))
+        return replace(decision, usage=getattr(not_yet, "usage", NO_USAGE))
+
+    def _conclude(self, result: EvaluationResult) -> EvaluationResult:
+        """Turn a stall into a block, give a completed goal its output, and record the verdict with the decision."""
+        talk, last = self._talk, self._talk.verdict
+        before = last.world if last else digest_of([], list(talk.first_checks or ()))
+        idle = 0 if talk.progressed or self._world != before else (last.idle if last else 0) + 1
+        if result.outcome is Outcome.CONTINUE and (self._stalled or idle >= MAX_IDLE_ATTEMPTS):
+            count = f"{MAX_IDLE_TURNS} turns" if self._stalled else f"{MAX_IDLE_ATTEMPTS} attempts"
+            reason = as_reason(f"stalled: {count} in a row made no progress; the last verdict: {result.reason}")
+            result = replace(result, outcome=Outcome.BLOCKED, reason=reason, block=Block(STALLED))
+        if result.outcome is Outcome.COMPLETE and result.output is None:
+            result = replace(result, output=self._output())
+        result = replace(result, reason=as_reason(result.reason))
+        decided = Decided(
+            self._request.attempt,
+            result.outcome,
+            result.reason,
+            result.criteria,
+            bool(self._pursuit.role.evaluator or self._pursuit.checks),
+            self._world,
+            0 if result.outcome is Outcome.BLOCKED else idle,
+            self._tree.clock.now().timestamp(),
+        )
+        self._journal.add(decided)
+        if emit := self._tree.emit:
+            event = Verdict(
+                self._pursuit.id, decided.attempt, decided.outcome, decided.reason, decided.criteria, decided.verified
+            )
+            self._stage.last_words.append(lambda tx: tx.after_commit(partial(emit, event)))
+        return result
+
+    def _output(self) -> Json:
+        answer = self._talk.answer or ""
+        return parse_output(answer) if self._pursuit.output else clip(answer, 500_000)
+
+
+def _tampered(paths: list[str]) -> EvaluationResult:
+    listed = clip(", ".join(paths), 2000)
+    return EvaluationResult(
+        Outcome.CONTINUE,
+        as_reason(f"protected files were changed, and have been put back: {listed}"),
+        "Reach the goal without changing them.",
+        criteria=(Criterion("protected files are unchanged", "absence", listed, False, "changes"),),
+    )

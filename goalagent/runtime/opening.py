@@ -1,0 +1,129 @@
+"""The two transactions that set a run going: the one that creates it, and the one that resumes it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from goalagent.agent import journal
+from goalagent.agent.entries import Consent, Entry, Heard
+from goalagent.agent.turn import APPROVAL
+from goalagent.base.errors import AlreadyExistsError, InvalidValueError, StateError
+from goalagent.continuation import tables
+from goalagent.continuation.engine import describe_raise, raise_limits
+from goalagent.continuation.moves import Moves
+from goalagent.continuation.records import TERMINAL, Execution, Grant, Limits, Target
+from goalagent.goal.state import prepare
+from goalagent.orchestration import accounts
+from goalagent.orchestration.ledger import raise_ceiling
+from goalagent.runtime import resting, runs
+from goalagent.runtime.settings import Settings
+from goalagent.runtime.tree import CONTROLLER, WORKER
+
+_TARGET = Target("goal", "agent")
+_WHAT_MAKES_A_GOAL = ("task", "checks", "output_schema", "context", "after", "items_digest")
+
+
+@dataclass(frozen=True, slots=True)
+class NewRun:
+    id: str
+    condition: str
+    settings: Settings
+    limits: Limits
+    grant: Grant
+    max_tokens: int | None
+    max_cost: float | None
+    entries: list[Entry]
+
+    def create(self, moves: Moves) -> Execution:
+        tx, id, setup = moves.tx, self.id, prepare(self.condition)
+        accounts.create_pool(tx, id, self.max_tokens, self.max_cost)
+        state, given = setup.controller_state, setup.work_input
+        root = moves.create(id, _TARGET, WORKER, CONTROLLER, state, given, self.limits, self.grant, pool=id)
+        accounts.give_owner(tx, id, id)
+        runs.add(tx, id, moves.now.timestamp(), self.settings)
+        if self.entries:
+            journal.append(tx, id, self.entries)
+        return root
+
+    def require_same(self, root: Execution, row: runs.RunRow | None) -> None:
+        """An id may be used again only for the same goal."""
+        if row is None or root.controller_state["condition"] != self.condition:
+            differing = ["condition"]
+        else:
+            differing = [
+                name for name in _WHAT_MAKES_A_GOAL if getattr(row.settings, name) != getattr(self.settings, name)
+            ]
+            if getattr(row.settings.workspace, "root", None) != getattr(self.settings.workspace, "root", None):
+                differing.append("workspace")
+        if differing:
+            what = ", ".join(differing).replace("items_digest", "list of items")
+            raise AlreadyExistsError(f"the id {self.id!r} is in use for a goal with another {what}; choose another id")
+
+
+@dataclass(frozen=True, slots=True)
+class Resumption:
+    """What a person brings to a resting run. `approve` and `deny` hold ids of pending calls, or are true for all."""
+
+    message: str | None = None
+    approve: bool | frozenset[str] = False
+    deny: bool | frozenset[str] = False
+    max_tokens: int | None = None
+    max_cost: float | None = None
+    max_attempts: int | None = None
+    max_turns: int | None = None
+    max_time: float | None = None
+
+    def apply(self, moves: Moves, root: Execution) -> None:
+        if root.status in TERMINAL:
+            raise StateError("resume", root.status, root.phase)
+        tx, row = moves.tx, runs.load(moves.tx, root.id)
+        settings = row.settings
+        notes = [raise_ceiling(tx, root.id, self.max_tokens, self.max_cost)]
+        amended: dict[str, Any] = {"needs_price": True} if self.max_cost else {}
+        if self.max_time:
+            notes.append(describe_raise({"max_time": (settings.max_time or 0, self.max_time)}))
+            amended["max_time"] = self.max_time
+        if amended:
+            runs.amend(tx, root.id, **amended)
+        if settings.items is not None and (self.max_attempts or self.max_turns):
+            raise InvalidValueError("a fan-out's max_attempts and max_turns are each item's, and cannot be changed")
+        limits, note = raise_limits(root.limits, {"max_attempts": self.max_attempts, "max_turns": self.max_turns})
+        self._answer(moves, root, settings)
+        if note := "; ".join(filter(None, (*notes, note))):
+            root = moves.top_up(root, limits, note)
+        resting.wake_all(moves, root)
+
+    def _answer(self, moves: Moves, root: Execution, settings: Settings) -> None:
+        waiting = {
+            call["id"]: goal.id
+            for goal in tables.tree(moves.tx, root.id, open_only=True)
+            if goal.block and goal.block.kind == APPROVAL
+            for call in goal.block.data
+        }
+        named = {id for ids in (self.approve, self.deny) if not isinstance(ids, bool) for id in ids}
+        if unknown := named - waiting.keys():
+            raise InvalidValueError(f"no pending call of {root.id} has the id {', '.join(sorted(unknown))}")
+        if not waiting and (self.approve is True or self.deny is True):
+            raise InvalidValueError(f"no call of {root.id} is waiting for approval")
+        approved, denied = (
+            waiting.keys() - named if ids is True else set(ids or ()) for ids in (self.approve, self.deny)
+        )
+        if approved & denied:
+            raise InvalidValueError("a call cannot be both approved and denied")
+        for id in sorted(approved | denied):
+            journal.append(moves.tx, waiting[id], [Consent(id, id in approved, (id in denied and self.message) or "")])
+        if self.message and not denied:
+            if settings.items is not None:
+                raise InvalidValueError("a fan-out has no conversation of its own to take a message")
+            journal.append(moves.tx, root.id, [Heard(self.message)])
+
+
+def as_ids(calls: Any, name: str) -> bool | frozenset[str]:
+    """One pending call, its id, several of either, or true for all."""
+    if calls is None or isinstance(calls, bool):
+        return bool(calls)
+    several = calls if isinstance(calls, Iterable) and not isinstance(calls, str) else [calls]
+    ids: list[Any] = [getattr(each, "id", each) for each in several]
+    if not all(isinstance(id, str) for id in ids):
+        raise InvalidValueError(f"{name} takes calls from run.pending, their ids, or True for all of them")
+    return frozenset(ids)

@@ -1,0 +1,188 @@
+"""Checking what a caller asks for, before anything is stored or spent."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+
+from goalagent.agent import journal
+from goalagent.agent.entries import Entry, Item
+from goalagent.base.calls import in_thread
+from goalagent.base.errors import InvalidValueError, StateError, TooLargeError
+from goalagent.base.schemas import Shape, shape_of
+from goalagent.base.text import keep_environment_secrets, scrub
+from goalagent.base.values import Json, check_id, check_positive, copy_payload, encode
+from goalagent.continuation import tables
+from goalagent.continuation.engine import random_id
+from goalagent.continuation.records import Grant, Limits
+from goalagent.goal.checks import Check, Checked, JUnitCheck
+from goalagent.goal.state import check_condition
+from goalagent.orchestration.ledger import check_ceiling
+from goalagent.orchestration.meter import no_price
+from goalagent.orchestration.spawner import DELEGATE, MAX_OBJECTIVE_CHARS
+from goalagent.runtime import runs
+from goalagent.runtime.crew import Crew
+from goalagent.runtime.fanning import items_of
+from goalagent.runtime.opening import NewRun
+from goalagent.runtime.settings import (
+    CHECK_TIMEOUT_SECONDS,
+    DEFAULT_MAX_COST,
+    DEFAULT_MAX_TOKENS,
+    Settings,
+    StoredCheck,
+)
+from goalagent.runtime.tree import Code
+from goalagent.store.store import Store
+from goalagent.store.transaction import Tx
+from goalagent.workspace.workspace import Workspace
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    """The keyword arguments of `Agent.pursue`, which describes them."""
+
+    task: str | None = None
+    checks: Iterable[Check] | Check = ()
+    check_timeout: float = CHECK_TIMEOUT_SECONDS
+    output_type: Any = None
+    id: str | None = None
+    context: Json = None
+    after: str | None = None
+    max_tokens: int | None = None
+    max_cost: float | None = None
+    max_attempts: int | None = 25
+    max_turns: int | None = None
+    max_time: float | None = None
+
+
+def check_text(text: str | None, name: str) -> str | None:
+    if text is not None and not isinstance(text, str):
+        raise InvalidValueError(f"{name} must be text, not {type(text).__name__}")
+    if text and len(text) > MAX_OBJECTIVE_CHARS:
+        raise TooLargeError(f"{name} has {len(text):,} characters and the limit is {MAX_OBJECTIVE_CHARS:,}")
+    return scrub(text.strip()) or None if text else None
+
+
+def as_checks(checks: Iterable[Check] | Check | None) -> tuple[Check, ...]:
+    if checks is None:
+        return ()
+    return tuple(checks) if isinstance(checks, Iterable) and not isinstance(checks, str) else (checks,)
+
+
+def require_prices(crew: Crew) -> None:
+    for model in crew.models():
+        if model.profile.price is None:
+            raise no_price(model.name)
+
+
+async def plan(
+    crew: Crew, store: Store, base: Settings, condition: Any, options: Options, items: Iterable[Any] | None = None
+) -> tuple[NewRun, Code]:
+    """`base` holds the agent's own settings. With `items`, the run is a fan-out."""
+    keep_environment_secrets()
+    id = check_id(random_id() if options.id is None else options.id)
+    task, checks = check_text(options.task, "the task"), as_checks(options.checks)
+    max_tokens, max_cost = options.max_tokens, options.max_cost
+    check_ceiling(max_tokens, max_cost)
+    check_positive(options.max_time, "max_time")
+    limits = Limits(options.max_attempts or (25 if options.max_attempts is None else 0), options.max_turns)
+    if max_cost:
+        require_prices(crew)
+    elif max_tokens is None:
+        max_tokens, max_cost = DEFAULT_MAX_TOKENS, DEFAULT_MAX_COST
+    if max_tokens is None and not any(m.profile.price and m.profile.price.output for m in crew.models()):
+        max_tokens = DEFAULT_MAX_TOKENS  # Free models would never reach a dollar limit.
+    Checked(checks, crew.main.evaluator, timeout_seconds=options.check_timeout)
+    code = Code(checks, None if options.output_type is None else shape_of(options.output_type))
+    commands = [getattr(each, "command", each) for each in checks if isinstance(each, str | JUnitCheck)]
+    settings = msgspec.structs.replace(
+        base,
+        task=task,
+        checks=tuple(map(StoredCheck.of, checks)),
+        check_timeout=options.check_timeout,
+        check_folder=os.getcwd() if commands and base.workspace is None else None,
+        output_schema=code.output.schema if code.output else None,
+        context=copy_payload(options.context, "the context"),
+        max_time=options.max_time,
+        needs_price=options.max_cost is not None,
+    )
+    entries: list[Entry] = []
+    if items is None:
+        condition = check_condition(condition)
+    else:
+        found = await in_thread(items_of, items, condition, task)
+        settings, condition = _fan_out(settings, limits, found), _describe_fan_out(condition, len(found))
+        limits, entries = Limits(), [*found]
+    if options.after is not None:
+        after = getattr(options.after, "id", options.after)
+        if items is not None:
+            raise InvalidValueError("a fan-out cannot follow a conversation: leave out after=")
+        entry, context = await store.read(lambda tx: _bequest(tx, after, options.context), large=True)
+        settings, entries = msgspec.structs.replace(settings, after=after, context=context), [entry]
+    if workspace := settings.workspace or (Workspace(settings.check_folder) if settings.check_folder else None):
+        instructions = await in_thread(_look_at, workspace, [str(each) for each in commands])
+        settings = msgspec.structs.replace(settings, project_instructions=instructions if settings.workspace else "")
+    grant = crew.goal_grant(settings)
+    if items is not None:
+        grant = Grant(frozenset({DELEGATE}), grant.hand_on)
+    return NewRun(id, condition, settings, limits, grant, max_tokens, max_cost, entries), code
+
+
+def _look_at(workspace: Workspace, commands: list[str]) -> str:
+    for command in commands:
+        workspace.require_program(command)
+    return workspace.instructions()
+
+
+def _fan_out(settings: Settings, limits: Limits, items: list[Item]) -> Settings:
+    return msgspec.structs.replace(
+        settings,
+        items=len(items),
+        items_digest=blake2b(encode(items).encode(), digest_size=16).hexdigest(),
+        item_attempts=limits.max_attempts,
+        item_turns=limits.max_turns,
+    )
+
+
+def _describe_fan_out(condition: str | Callable[[Any], str], count: int) -> str:
+    each = "its own condition" if callable(condition) else check_condition(condition)
+    return f"For each of {count:,} items: {each}"[:4000].strip()
+
+
+def _bequest(tx: Tx, id: str, context: Json) -> tuple[Entry, Json]:
+    """The earlier goal's conversation, and the context to go on with."""
+    earlier = tables.load(tx, id)
+    row = runs.load(tx, earlier.root_id)
+    if row.claimed:
+        raise StateError("follow its conversation", "running", earlier.phase, f"wait for {id} to stop")
+    if row.settings.items is not None and not earlier.parent_id:
+        raise InvalidValueError(f"{id} is a fan-out, which has no conversation of its own")
+    return journal.replay(tx, id).bequest(), row.settings.context if context is None else copy_payload(
+        context, "the context"
+    )
+
+
+def code_for(
+    id: str, settings: Settings, crew: Crew, checks: tuple[Check, ...], output_type: Any, known: Shape | None
+) -> Code:
+    """The code with which a stored run goes on. No check that it began with may be missing."""
+    functions = [each for each in checks if StoredCheck.of(each).function]
+    wanted = [each.function for each in settings.checks if each.function]
+    if [StoredCheck.of(each).function for each in functions] != wanted:
+        raise InvalidValueError(
+            f"{id} began with the function checks {wanted}; resume it from Python, with the same ones in checks="
+        )
+    if not {repr(StoredCheck.of(each)) for each in checks} <= set(map(repr, settings.checks)):
+        raise InvalidValueError(f"{id} keeps the checks that it began with; none can be added")
+    if settings.judged and crew.main.evaluator is None:
+        raise InvalidValueError(f"{id} began with a judge, and cannot go on without one")
+    given = iter(functions)
+    output = known if output_type is None else shape_of(output_type)
+    if output and output.schema != settings.output_schema:
+        raise InvalidValueError(f"{id} began with another output_type")
+    if output is None and settings.output_schema is not None:
+        output = shape_of(settings.output_schema)
+    return Code(tuple(each.command or each.junit or each.schema or next(given) for each in settings.checks), output)

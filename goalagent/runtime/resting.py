@@ -1,0 +1,75 @@
+"""How a whole tree comes to rest, and how it goes on. Each of these is one transaction."""
+
+from goalagent.base.text import as_reason
+from goalagent.continuation import tables
+from goalagent.continuation.moves import Moves
+from goalagent.continuation.records import IN_STAGE, TERMINAL, Block, Execution, Phase, Status
+from goalagent.continuation.transitions import TRANSITIONS
+from goalagent.store.transaction import Tx
+
+SUBGOAL = "subgoal"
+_WORST_FIRST = (Status.BLOCKED, Status.INTERRUPTED, Status.LIMITED, Status.PAUSED)
+
+
+def is_active(execution: Execution) -> bool:
+    """Whether it will move without anyone's help: it is running, is ready to, or waits for a time."""
+    if execution.status is Status.WAITING:
+        return bool(execution.wait and execution.wait.not_before)
+    return execution.status is Status.READY or execution.status in IN_STAGE
+
+
+def is_under_way(tx: Tx, id: str) -> bool | None:
+    """Whether a goal or any descendant is active, or `None` if the goal has ended."""
+    goal = tables.load(tx, id)
+    if goal.status in TERMINAL:
+        return None
+    return is_active(goal) or any(is_under_way(tx, child) for child in tables.open_children(tx, id))
+
+
+def wake_all(moves: Moves, root: Execution) -> None:
+    """Make ready every goal that rests. One whose cause still stands parks again, at no cost."""
+    for found in tables.tree(moves.tx, root.id, open_only=True):
+        goal = moves.load(found.id)  # Resuming an earlier one may have reached it.
+        wake(moves, moves.resume(goal) if goal.status is Status.PAUSED else goal)
+
+
+def wake(moves: Moves, goal: Execution) -> Execution:
+    if goal.status is Status.INTERRUPTED:
+        return moves.apply(goal, "retry_work" if goal.phase is Phase.WORK else "retry_decision", reason="")
+    if goal.status is Status.LIMITED:
+        return moves.top_up(goal, goal.limits, "")
+    return moves.resolve_block(goal, None) if goal.status is Status.BLOCKED else goal
+
+
+def settle(moves: Moves, root: Execution) -> list[Execution]:
+    """Returns the goals that are active. If there are none, the root is left saying why the tree rests."""
+    goals = tables.tree(moves.tx, root.id, open_only=True)
+    if active := [goal for goal in goals if is_active(goal)]:
+        return active
+    if root.status is not Status.WAITING:
+        return []
+    if limited := [goal for goal in goals if goal.status is Status.LIMITED]:
+        # A goal that has ended since may have released the reservation that was in the way.
+        ended = [goal.updated_at for goal in tables.tree(moves.tx, root.id) if goal.status in TERMINAL]
+        again = [wake(moves, goal) for goal in limited if ended and goal.updated_at < max(ended)]
+        if again := [goal for goal in again if goal.status is Status.READY]:
+            return again
+    stopped = [goal for goal in goals if goal.status in _WORST_FIRST]
+    cause = min(stopped, key=lambda goal: (_WORST_FIRST.index(goal.status), goal.created_at))
+    if cause.status is Status.PAUSED:
+        moves.pause(root)
+    elif cause.status is Status.LIMITED:
+        moves.apply(root, "limit", reason=max(limited, key=lambda goal: goal.updated_at).reason)
+    else:
+        reason = as_reason(f"{cause.reason} (in the sub-goal {cause.id})")
+        if cause.status is Status.BLOCKED:
+            moves.apply(root, "block", reason=reason, block=Block(SUBGOAL, cause.id))
+        else:
+            moves.apply(root, "interrupt", reason=reason)
+    return []
+
+
+def halt(moves: Moves, root: Execution, event: str, reason: str) -> None:
+    """Mark a tree whose work has been cut off from outside, with the event `limit` or `interrupt`."""
+    if (root.status, event) in TRANSITIONS and root.status not in IN_STAGE:
+        moves.apply(root, event, reason=reason)
