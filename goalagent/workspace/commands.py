@@ -21,7 +21,7 @@ from goalagent.base.text import KEY_VARIABLES, keep_environment_secrets, one_lin
 MAX_OUTPUT_BYTES = 30_000
 MAX_COMMAND_BYTES = 100_000
 
-_WITHHELD = frozenset({*KEY_VARIABLES, "GOALAGENT_STORE", "PGPASSWORD", "PGPASSFILE"})
+_STORE_VARIABLES = frozenset({"GOALAGENT_STORE", "PGPASSWORD", "PGPASSFILE"})
 _POLL_SECONDS = 0.05
 _KEPT_BYTES = 2 * MAX_OUTPUT_BYTES  # More than is shown, so that a key which lies across a cut is still recognised.
 
@@ -40,11 +40,15 @@ done
 
 @dataclass(frozen=True, slots=True)
 class CommandResult:
-    """`output` is stdout and stderr together, with any cut marked. `exit_code` is `None` after a time-out."""
+    """`output` is stdout and stderr together, with any cut marked. `exit_code` is `None` after a time-out.
+
+    An agent's stderr is kept apart, in `errors`.
+    """
 
     exit_code: int | None
     output: str
     timed_out: bool = False
+    errors: str = ""
 
 
 class _Output:
@@ -69,10 +73,20 @@ class _Output:
 
 
 def run_command(
-    command: str, root: str, sandbox: list[str], timeout_seconds: float, stdin: str | None, stop: threading.Event
+    command: str,
+    root: str,
+    sandbox: list[str],
+    timeout_seconds: float,
+    stdin: str | None,
+    stop: threading.Event,
+    *,
+    agent: bool = False,
 ) -> CommandResult:
-    """Run a command until it exits, its time is up or `stop` is set; then end every process that it started."""
-    mark, output = f"GOALAGENT_COMMAND_{secrets.token_hex(8)}", _Output()
+    """Run a command until it exits, its time is up or `stop` is set; then end every process that it started.
+
+    An `agent` is a program of the user's that calls models itself, so it keeps the provider keys.
+    """
+    mark, output, errors = f"GOALAGENT_COMMAND_{secrets.token_hex(8)}", _Output(), _Output()
     with ExitStack() as stack:
         source = subprocess.DEVNULL
         if stdin is not None:  # A file, since a pipe would block on a command that does not read it.
@@ -97,55 +111,61 @@ def run_command(
                 [*sandbox, _shell(), "-c", "--", command],
                 stdin=source,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=_environment() | {mark: "1", "PWD": root},
+                stderr=subprocess.PIPE if agent else subprocess.STDOUT,
+                env=_environment(keys=agent) | {mark: "1", "PWD": root},
                 cwd=root,
                 start_new_session=True,
             )
         )
         assert watchdog.stdin and process.stdout
-        pipe = process.stdout.fileno()
+        pipes = {process.stdout.fileno(): output} | ({process.stderr.fileno(): errors} if process.stderr else {})
         try:
             watchdog.stdin.write(b"%d\n" % process.pid)
-            _follow(pipe, output, time.monotonic() + timeout_seconds, process, stop)
+            _follow(pipes, time.monotonic() + timeout_seconds, process, stop)
         finally:
             code = process.poll()
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             watchdog.communicate(b"\n")
-        _follow(pipe, output, time.monotonic() + 1, None, threading.Event())
+        _follow(pipes, time.monotonic() + 1, None, threading.Event())
     # A death by signal is numbered as shells and bubblewrap number it.
-    return CommandResult(code if code is None or code >= 0 else 128 - code, output.text(), timed_out=code is None)
+    return CommandResult(code if code is None or code >= 0 else 128 - code, output.text(), code is None, errors.text())
 
 
 def _follow(
-    pipe: int, output: _Output, deadline: float, process: subprocess.Popen[bytes] | None, stop: threading.Event
+    pipes: dict[int, _Output], deadline: float, process: subprocess.Popen[bytes] | None, stop: threading.Event
 ) -> None:
-    """Collect output until the process exits, or with no process, until the pipe closes."""
+    """Collect output until the process exits, or with no process, until the pipes close."""
     with selectors.DefaultSelector() as selector:
-        selector.register(pipe, selectors.EVENT_READ)
+        for pipe in pipes:
+            selector.register(pipe, selectors.EVENT_READ)
         closed = False
         while time.monotonic() < deadline and not stop.is_set() and (process.poll() is None if process else not closed):
             if closed and process:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(_POLL_SECONDS)
-            elif selector.select(_POLL_SECONDS):
-                chunk = os.read(pipe, 1 << 16)
-                output.add(chunk)
-                closed = not chunk
+                continue
+            for ready, _ in selector.select(_POLL_SECONDS):
+                if chunk := os.read(ready.fd, 1 << 16):
+                    pipes[ready.fd].add(chunk)
+                else:
+                    selector.unregister(ready.fd)
+            closed = not selector.get_map()
 
 
 def _shell() -> str:
     return shutil.which("bash") or "/bin/sh"  # Models and users write bash.
 
 
-def _environment() -> dict[str, str]:
+def _environment(*, keys: bool = False) -> dict[str, str]:
     keep_environment_secrets()
     store = os.environ.get("GOALAGENT_STORE", "")
     return {
         name: value
         for name, value in os.environ.items()
-        if name not in _WITHHELD and "[redacted]" not in scrub(value) and not ("://" in store and store in value)
+        if name not in _STORE_VARIABLES
+        and not ("://" in store and store in value)
+        and (keys or (name not in KEY_VARIABLES and "[redacted]" not in scrub(value)))
     }
 
 
