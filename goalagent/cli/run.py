@@ -1,0 +1,43 @@
+"""`goalagent run`."""
+
+from functools import partial
+from typing import Any
+
+import click
+
+from goalagent.cli.inputs import STDIN, read_text
+from goalagent.cli.options import RunOptions, run_options
+from goalagent.cli.stores import json_option
+from goalagent.cli.watching import Watcher
+
+
+@click.command("run")
+@click.argument("condition", required=False)
+@click.option("--condition-file", metavar="FILE", help="Read the condition from a file.")
+@run_options
+@json_option
+@click.pass_context
+def command(
+    context: click.Context, condition: str | None, condition_file: str | None, as_json: bool, **values: Any
+) -> None:
+    """Work until CONDITION is proven. With -, it is read from standard input.
+
+    Unless you limit tokens or dollars, the limits are 10,000,000 tokens and $10. The default is 25 attempts.
+
+    Exit status: 0 completed; 1 failed, cancelled or an error; 2 wrong call; 3 blocked or paused; 4 limited; 130 Ctrl-C.
+    """
+    options = RunOptions.gather(values)
+    condition = _read_condition(condition, condition_file, options)
+    with options.open_agent() as agent:
+        watcher = Watcher(agent.goals, options.store, as_json=as_json)
+        pursue = partial(agent.pursue, condition, **options.goal(agent))
+        context.exit(watcher.report(lambda: watcher.see_through(agent, pursue, options.notes)))
+
+
+def _read_condition(typed: str | None, file: str | None, options: RunOptions) -> str:
+    if (typed is None) == (file is None):
+        raise click.UsageError('give one condition, as in goalagent run "the tests pass", or with --condition-file')
+    if [typed, file, options.task, options.task_file, options.output_schema, options.agents].count(STDIN) > 1:
+        raise click.UsageError("only one thing can be read from standard input")
+    source = STDIN if typed == STDIN else file
+    return typed or "" if source is None else read_text(source)
