@@ -11,8 +11,10 @@ import jsonschema
 import psutil
 import pytest
 
+from goalagent import Agent, Spawner, Spent
 from goalagent.base.errors import InvalidValueError, MissingExtraError
 from goalagent.goal.judge import VERDICT_SCHEMA
+from goalagent.goal.reading import read_evidence
 from goalagent.models.local import LocalModel
 from goalagent.models.messages import (
     AssistantMessage,
@@ -284,3 +286,15 @@ except KeyboardInterrupt:
         assert (process.communicate(timeout=30)[1], process.returncode) == (b"", status)
     psutil.wait_procs([server], timeout=5)
     assert not server.is_running() or server.status() == psutil.STATUS_ZOMBIE
+
+
+def test_an_agent_takes_a_goal_to_a_passing_check(gguf):
+    def names_paris(evaluation):
+        return "Paris" in read_evidence(evaluation.evidence).answer
+
+    events = []
+    agent = Agent(f"local:{gguf}", evaluator="none", store=":memory:", spawner=Spawner(max_depth=0), unattended=True)
+    run = agent.pursue("What is the capital of France?", checks=[names_paris], max_attempts=1, on_event=events.append)
+    assert run.status == "completed", run.reason
+    assert "Paris" in run.output
+    assert run.usage.tokens == sum(event.usage.tokens for event in events if isinstance(event, Spent)) > 0
