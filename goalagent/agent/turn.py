@@ -194,7 +194,9 @@ class Turn:
             text, failed = await call.tool.run(call.arguments, context), False
         except (LeaseLostError, LimitReachedError):
             raise
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError from error
             text, failed = str(error) if isinstance(error, ToolError) else describe(error), True
         kept = {scrub(str(key)): scrub(str(value)) for key, value in notes.items()}
         self._record(Returned(call.index, clip(scrub(text), MAX_RESULT_CHARS), failed, kept or None))

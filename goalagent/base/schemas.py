@@ -105,6 +105,9 @@ def to_text(value: Any) -> str:
     """Text as it is, and any other value as JSON."""
     if isinstance(value, str):
         return value
-    from pydantic_core import to_json
+    from pydantic_core import PydanticSerializationError, to_json
 
-    return to_json(value, fallback=str, inf_nan_mode="strings").decode()
+    try:
+        return to_json(value, fallback=str, inf_nan_mode="strings").decode()
+    except PydanticSerializationError:  # The call has had its effect, so it must not look as if it had failed.
+        return str(value)

@@ -42,6 +42,7 @@ class Deciding:
         self._stalled = bool(request.work.value.get("stalled"))
         self._results: list[CheckResult] = []
         self._world = ""
+        self._recorded = dict(self._talk.judged)
 
     async def decide(self) -> Decision:
         state = decode_state(self._request.controller_state)
@@ -61,8 +62,9 @@ class Deciding:
         judged = pursuit.role.evaluator is not None
         if self._stalled and (pursuit.output or not (judged or pursuit.checks)):
             return EvaluationResult(Outcome.CONTINUE, state.last.reason if state.last else "it gave no answer")
-        writes = bool(settings.shifts) and (pursuit.depth == 0 or may_have_written(talk))
-        if writes and (paths := await shifts.put_back_protected(settings)):
+        # A child that only read has no need of a look at the workspace. What an outside worker did is not all known.
+        writes = bool(settings.shifts) and (pursuit.depth == 0 or not pursuit.role.model or may_have_written(talk))
+        if writes and (paths := await shifts.put_back_protected(settings, self._tree.notify)):
             return _tampered(paths)
         changes = await shifts.changes(settings) if writes else []
         evidence = evidence_of(talk, pursuit.task, state.condition, changes)
@@ -74,7 +76,7 @@ class Deciding:
             result = await self._judge(evaluation) if judged else EvaluationResult(Outcome.COMPLETE, UNVERIFIED)
         self._world = digest_of(changes, self._results)
         # A check runs the agent's code, which may have altered a protected file in order to pass.
-        if writes and self._results and (paths := await shifts.put_back_protected(settings)):
+        if writes and self._results and (paths := await shifts.put_back_protected(settings, self._tree.notify)):
             return replace(_tampered(paths), usage=result.usage)
         return result
 
@@ -99,7 +101,8 @@ class Deciding:
                 return checked_result(await evaluate(evaluation))
             except (EvaluationError, ModelError) as error:
                 tries += 1
-                self._journal.add(Unjudged(as_reason(describe(error))))
+                if isinstance(error, EvaluationError) and error.reply is not None:
+                    self._journal.add(Unjudged(as_reason(str(error))))
                 curable = error.fault is Fault.CONTEXT if isinstance(error, ModelError) else error.reply is not None
                 if not curable or tries == JUDGE_TRIES:
                     if isinstance(error, ModelError):
@@ -112,13 +115,12 @@ class Deciding:
         """A reply that was recorded before an interruption is used again, and not bought again."""
         asked = encode((model.name, request.system, request.tools, request.schema, request.messages)).encode()
         digest = blake2b(asked, digest_size=12).hexdigest()
-        if known := self._talk.judged.pop(digest, None):
+        if known := self._recorded.pop(digest, None):
             return Reply(AssistantMessage(known.text), known.stop, NO_USAGE)
 
         def record(reply: Reply) -> None:
             if not reply.message.calls:
                 self._journal.add(Judged(digest, scrub(reply.message.text), reply.stop))
-                del self._talk.judged[digest]  # An evaluator that asks the same twice wants two opinions.
 
         return await self._meter(model, request, input_bound=len(asked), record=record)
 

@@ -143,6 +143,6 @@ class Runner:
     async def _release(self) -> None:
         try:
             if self._claim.taken and shifts.may_write(self._tree.settings) and await self._claim.renew():
-                await self._amend_shifts(shifts.end)
+                await self._amend_shifts(partial(shifts.end, notify=self._tree.notify))
         finally:
             await self._claim.release()

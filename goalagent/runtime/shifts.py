@@ -1,7 +1,15 @@
 """What a run has done to its workspace, kept apart from what the user did between its stretches of work."""
 
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
+from goalagent.base.calls import in_thread
+from goalagent.base.home import home
+from goalagent.base.text import clip
 from goalagent.runtime.settings import Settings, Shift
 from goalagent.workspace.workspace import Change, Restored
 
@@ -18,23 +26,38 @@ async def begin(settings: Settings) -> tuple[Shift, ...]:
     return (*shifts, Shift(await settings.workspace.snapshot(shifts[0].start if shifts else None)))
 
 
-async def end(settings: Settings) -> tuple[Shift, ...]:
+async def end(settings: Settings, notify: Callable[[str], None]) -> tuple[Shift, ...]:
     shifts = settings.shifts
     if settings.workspace is None or not shifts or shifts[-1].end is not None:
         return shifts
-    await put_back_protected(settings)
+    await put_back_protected(settings, notify)
     return (*shifts[:-1], Shift(shifts[-1].start, await settings.workspace.snapshot(shifts[0].start)))
 
 
-async def put_back_protected(settings: Settings) -> list[str]:
-    """Undo this shift's changes to protected files, and return their paths."""
+async def put_back_protected(settings: Settings, notify: Callable[[str], None]) -> list[str]:
+    """Undo this shift's changes to protected files, and return their paths.
+
+    An edit that the user made meanwhile looks the same, so what is replaced is kept where they can find it.
+    """
     workspace = settings.workspace
     if workspace is None or not workspace.protect or not settings.shifts:
         return []
     start = settings.shifts[-1].start
     if paths := [change.path for change in await workspace.changes(start) if change.protected]:
+        kept = await in_thread(_keep_copies, Path(workspace.root), paths)
         await workspace.put_back(start, paths)
+        notify(f"put back the protected {clip(', '.join(paths), 500)}; what was there is kept in {kept}")
     return paths
+
+
+def _keep_copies(root: Path, paths: list[str]) -> Path:
+    (replaced := home() / "replaced").mkdir(exist_ok=True)
+    kept = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=replaced))
+    for path in paths:
+        if (root / path).is_symlink() or (root / path).is_file():
+            (kept / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(root / path, kept / path, follow_symlinks=False)
+    return kept
 
 
 async def changes(settings: Settings) -> list[Change]:

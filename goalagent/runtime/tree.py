@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from goalagent.agent.delegation import Delegation
-from goalagent.agent.events import Emit, GoalChanged
+from goalagent.agent.events import Emit, GoalChanged, Notice
 from goalagent.agent.turn import APPROVAL
 from goalagent.base.clock import Clock
 from goalagent.base.errors import ConflictError, LeaseLostError, NotFoundError, StateError
@@ -85,6 +85,10 @@ class Tree:
         if self.emit:
             self.emit(goal_changed(execution))
         self._on_change(execution)
+
+    def notify(self, text: str) -> None:
+        if self.emit:
+            self.emit(Notice(self.root_id, text))
 
     async def step(self, execution: Execution) -> None:
         """Advance a ready goal by one attempt, or until it parks."""

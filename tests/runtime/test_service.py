@@ -1,0 +1,254 @@
+"""One agent inside a service: approvals, context, conversations, events and retried requests."""
+
+import asyncio
+import gc
+import threading
+import weakref
+from datetime import timedelta
+
+import pytest
+
+from goalagent import (
+    Agent,
+    AlreadyExistsError,
+    Finished,
+    InvalidValueError,
+    ScriptedModel,
+    Started,
+    StateError,
+    Text,
+    ToolCall,
+    ToolContext,
+    tool,
+)
+from tests.support import Team, accept, delegate, echo, goal_of, results, text_of, turns, verdict
+
+
+@pytest.fixture
+def paid():
+    return []
+
+
+@pytest.fixture
+def refund(paid):
+    @tool(approval=lambda amount: amount > 50)
+    def refund(amount: int, call: ToolContext) -> str:
+        paid.append((amount, call.context))
+        return f"refunded {amount}"
+
+    return refund
+
+
+def pay(amount):
+    return ToolCall("refund", {"amount": amount})
+
+
+def test_a_call_waits_for_approval_which_covers_that_call_alone(store, refund, paid):
+    model = Team({}, [pay(10), pay(80), pay(80), "done"])
+
+    def new_process():
+        return Agent(model, tools=[refund], evaluator=accept, store=store)
+
+    run = new_process().pursue("refunded", context={"user": 7})
+    (first,) = run.pending
+    assert (run.status, first.name, first.arguments, paid) == ("blocked", "refund", {"amount": 80}, [(10, {"user": 7})])
+    assert new_process().resume(run.id, message="hurry").pending == (first,)
+
+    (second,) = new_process().resume(run.id, approve=first).pending
+    assert second.id != first.id and len(paid) == 2
+    with pytest.raises(InvalidValueError, match="no pending call"):
+        new_process().resume(run.id, approve=first)
+
+    run = new_process().resume(run.id, deny=second.id, message="once is enough")
+    denial = results(model.requests[-1])[-1]
+    assert (run.status, run.pending, len(paid)) == ("completed", (), 2)
+    assert denial.is_error and "once is enough" in denial.content
+
+
+def test_no_call_of_a_turn_starts_until_all_are_answered(refund, paid):
+    agent = Agent(Team({}, [[pay(1), pay(60), pay(70)], "done"]), tools=[refund], evaluator=accept)
+    run = agent.pursue("refunded")
+
+    run = agent.resume(run.id, approve=run.pending[0])
+    assert ([call.arguments for call in run.pending], paid) == ([{"amount": 70}], [])
+    with pytest.raises(InvalidValueError, match="both"):
+        agent.resume(run.id, approve=True, deny=True)
+
+    agent.resume(run.id, deny=True)
+    assert sorted(amount for amount, _ in paid) == [1, 60]
+
+
+def test_a_child_cannot_get_round_an_approval_and_inherits_the_context(refund, paid):
+    scripts = {"root": [delegate("child"), "done"], "child": [delegate("grandchild"), "done"]}
+    model = Team(scripts, [pay(99), "done"])
+    agent = Agent(model, tools=[refund], evaluator=accept)
+
+    run = agent.pursue("root", context={"user": "secret-7"})
+    assert (run.status, paid) == ("blocked", [])
+    assert run.pending[0].goal_id == run.children[0].children[0].id
+
+    assert agent.resume(run.id, approve=True).status == "completed"
+    assert paid == [(99, {"user": "secret-7"})] and "secret-7" not in repr(model.requests)
+
+
+@pytest.mark.parametrize("options", [{"approval": True}, {"approval": lambda: 1 / 0}, {}])
+def test_approval_by_flag_by_name_and_when_the_predicate_breaks(options):
+    act = tool(name="act", **options)(lambda: "done")
+    agent = Agent(
+        Team({}, [ToolCall("act"), "done"]), tools=[act], approve=[] if options else ["act"], evaluator=accept
+    )
+
+    assert agent.pursue("anything").pending[0].name == "act"
+
+
+def test_the_model_cannot_set_the_context(refund, paid):
+    model = Team({}, [ToolCall("refund", {"amount": 1, "call": {"context": "admin"}}), "done"])
+
+    Agent(model, tools=[refund], evaluator=accept).pursue("refunded")
+
+    assert not paid and list(refund.spec.parameters["properties"]) == ["amount"]
+
+
+@pytest.mark.anyio
+async def test_a_call_s_key_is_its_own_and_the_same_on_replay():
+    keys, running = [], asyncio.Event()
+
+    @tool(repeatable=True)
+    async def charge(call: ToolContext) -> str:
+        keys.append(call.key)
+        if not running.is_set():
+            running.set()
+            await asyncio.sleep(60)
+        return str(len(keys))
+
+    agent = Agent(Team({}, [ToolCall("charge"), ToolCall("charge"), "done"]), tools=[charge], evaluator=accept)
+    task = asyncio.create_task(agent.apursue("charged", id="g"))
+    await running.wait()
+    task.cancel()
+    await asyncio.wait([task])
+    await agent.aresume("g")
+
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_later_goal_has_the_conversation_but_earlier_results_prove_nothing_new():
+    judge = ScriptedModel([verdict("order 5 refunded")] * 2 + [verdict("order 6 refunded")])
+    model = ScriptedModel(
+        [
+            ToolCall("echo", {"text": "order 5 refunded"}),
+            "first",
+            "so is 6",
+            ToolCall("echo", {"text": "order 6 refunded"}),
+            "now",
+        ]
+    )
+    agent = Agent(model, tools=[echo], evaluator=judge)
+    first = agent.pursue("order 5 is refunded", context={"user": 7})
+
+    second = agent.pursue("order 6 is refunded", after=first.id)
+    agent.goals.delete(first.id)
+
+    assert [each.outcome for each in second.verdicts] == ["continue", "complete"]
+    assert "order 5 refunded" in text_of(model.requests[2]) and "earlier" in text_of(judge.requests[1]).lower()
+    assert [each.get("earlier") for each in agent.goals.evidence(second.id)["observations"]] == [True, None]
+    assert agent.goals.settings(second.id).context == {"user": 7}
+
+
+def test_a_conversation_can_follow_one_that_stopped_in_the_middle_of_a_turn(refund):
+    model = Team({"first": [pay(99)]})
+    agent = Agent(model, tools=[refund], evaluator=accept)
+
+    assert agent.pursue("second", after=agent.pursue("first").id).status == "completed"
+
+
+def test_events_tell_the_story_in_order():
+    events = []
+    model = Team({"root": [ToolCall("echo", {"text": "hi"}), delegate("part"), "done"]})
+
+    run = Agent(model, tools=[echo], evaluator=accept).pursue("root", on_event=events.append)
+
+    kinds = [type(event).__name__ for event in events if event.goal_id == run.id]
+    assert [kind for kind in kinds if kind not in ("GoalChanged", "Spent")] == [
+        *("Started", "ToolStarted", "ToolFinished", "ToolStarted", "ToolFinished", "Text", "Verdict", "Finished")
+    ]
+    assert sum(event.usage.tokens for event in events if type(event).__name__ == "Spent") == run.usage.tokens
+    assert run.children[0].id in {event.goal_id for event in events} and events[-1].run == run
+
+
+def test_a_slow_or_failing_consumer_does_not_affect_the_run(monkeypatch):
+    monkeypatch.setattr("goalagent.runtime.outbox._DRAIN_SECONDS", 0.01)
+    release = threading.Event()
+    agent = Agent(Team({}, [ToolCall("echo", {"text": "hi"}), "done"]), tools=[echo], evaluator=accept)
+
+    assert agent.pursue("anything", on_event=lambda event: release.wait(60)).status == "completed"
+    release.set()
+    assert agent.pursue("anything", on_event=lambda event: 1 / 0).status == "completed"
+
+
+@pytest.mark.anyio
+async def test_events_as_an_async_iterator():
+    agent = Agent(Team({}), evaluator=accept)
+
+    events = [event async for event in agent.stream("anything")]
+
+    assert (type(events[0]), type(events[-1]), events[-1].run.status) == (Started, Finished, "completed")
+    assert [event.text for event in events if isinstance(event, Text)] == ["done"]
+    with pytest.raises(InvalidValueError):
+        [event async for event in agent.stream(" ")]
+
+
+@pytest.mark.anyio
+async def test_a_retried_request_does_no_work_twice(store):
+    model = Team({}, [ToolCall("echo", {"text": "hi"}), "done"])
+    agent = Agent(model, tools=[echo], evaluator=accept, store=store)
+
+    runs = await asyncio.gather(*(agent.apursue("anything", id="request-1", context=1) for _ in range(5)))
+    runs.append(await agent.apursue("anything", id="request-1", context=1))
+
+    assert {(run.status, run.output) for run in runs} == {("completed", "done")} and len(model.requests) == 2
+    for other in ({"condition": "else", "context": 1}, {"condition": "anything", "context": 2}):
+        with pytest.raises(AlreadyExistsError):
+            await agent.apursue(id="request-1", **other)
+    with pytest.raises(StateError):
+        await agent.aresume("request-1", message="and another thing")
+
+
+@pytest.mark.anyio
+async def test_nothing_crosses_between_500_concurrent_goals():
+    @tool
+    def whoami(call: ToolContext) -> str:
+        return call.context
+
+    def reply(request):
+        return f"{goal_of(request)} {results(request)[0].content}" if turns(request) else ToolCall("whoami")
+
+    agent = Agent(ScriptedModel(reply), tools=[whoami], evaluator=accept)
+    runs = await asyncio.gather(*(agent.apursue(f"g{n}", context=f"u{n}") for n in range(500)))
+
+    assert [run.output for run in runs] == [f"g{n} u{n}" for n in range(500)]
+
+
+@pytest.mark.anyio
+async def test_finished_goals_leave_nothing_in_memory():
+    agent = Agent(ScriptedModel(lambda request: "done"), evaluator=accept)
+
+    async def objects_after(count):
+        for _ in range(count // 50):
+            await asyncio.gather(*(agent.apursue("anything") for _ in range(50)))
+        await asyncio.sleep(0.6)  # Cancelled timers leave the loop when they fall due.
+        gc.collect()
+        # sqlite3 keeps a few hundred dead references to cursors, and sweeps them itself.
+        return sum(not isinstance(each, weakref.ref) for each in gc.get_objects())
+
+    before = await objects_after(50)
+    assert await objects_after(400) - before < 100
+
+
+def test_old_goals_are_pruned_by_age(store):
+    agent = Agent(Team({"open": [ToolCall("ask_user", {"question": "?"})]}), evaluator=accept, store=store)
+    done, resting = agent.pursue("done"), agent.pursue("open")
+
+    assert agent.goals.prune(timedelta(days=1)) == []
+    assert agent.goals.prune(timedelta()) == [done.id]
+    assert [each.id for each in agent.goals.list()] == [resting.id]
+    assert agent.goals.prune(timedelta(), unfinished=True) == [resting.id]
