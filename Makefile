@@ -13,7 +13,7 @@ demo: $(VENV)/installed-$(if $(filter local:%,$(MODEL)),local,core)
 	@workspace=$$(mktemp -d "$${TMPDIR:-/tmp}/goalagent-demo.XXXXXX") && cp demo/*.py "$$workspace" && \
 	echo "Working in $$workspace" && \
 	PATH="$$(cd $(VENV) && pwd)/bin:$$PATH" goalagent run "the tests pass" --task "$$(cat demo/task.txt)" \
-		--check "python -B -m unittest" --protect "test_*.py" --judge none --model "$(MODEL)" \
+		--check "python -B check.py" --protect check.py --judge none --model "$(MODEL)" \
 		--workspace "$$workspace" --max-depth 0 --unattended
 
 test: $(VENV)/installed-dev
