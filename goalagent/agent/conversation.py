@@ -186,7 +186,7 @@ class Conversation:
         pinned = [each for each in (self._goal, *self._from_user, self._feedback) if each and id(each) not in present]
         self._rewrite([*pinned, UserMessage(prompt("compacted", summary=summary)), *kept])
 
-    def _inherit(self, entries: tuple[Told | Said | Returned, ...]) -> None:
+    def _inherit(self, entries: tuple[Told | Said | Returned | Kept, ...]) -> None:
         length = self.length
         for entry in entries:
             self.add(entry)
@@ -197,7 +197,7 @@ class Conversation:
 
     def bequest(self) -> Inherited:
         """The conversation as the model last had it, for a later goal. Calls with no result are left out."""
-        entries: list[Told | Said | Returned] = []
+        entries: list[Told | Said | Returned | Kept] = [*map(Kept, self.kept)]
         messages = self.messages[:-1] if self.calls else self.messages
         # The latest observations of tools are those of the results that compaction has kept.
         count = sum(isinstance(message, ToolResult) for message in messages)

@@ -84,10 +84,16 @@ class Compacted(_Entry, frozen=True):
     summary: str
 
 
+class Kept(_Entry, frozen=True):
+    """Part of an outside worker's own conversation."""
+
+    value: Json
+
+
 class Inherited(_Entry, frozen=True):
     """An earlier goal's conversation comes first, as the entries that would say it again."""
 
-    entries: tuple[Told | Said | Returned, ...]
+    entries: tuple[Told | Said | Returned | Kept, ...]
 
 
 class FirstChecks(_Entry, frozen=True):
@@ -127,12 +133,6 @@ class Decided(_Entry, frozen=True):
     world: str = ""
     idle: int = 0
     at: float = 0
-
-
-class Kept(_Entry, frozen=True):
-    """Part of an outside worker's own conversation."""
-
-    value: Json
 
 
 class Item(_Entry, frozen=True):

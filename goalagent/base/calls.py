@@ -50,8 +50,8 @@ def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> "asyn
         try:
             result = context.run(function, *args, **kwargs)
         except BaseException as error:
-            # A future cannot carry StopIteration, and SystemExit would stop the loop that other goals share.
-            fits = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            # A future cannot carry StopIteration, and SystemExit is meant for the function's own thread.
+            fits = not isinstance(error, StopIteration | SystemExit)
             failure = error if fits else RuntimeError(f"the function raised {error!r}")
             return lambda: loop.call_soon_threadsafe(deliver, future.set_exception, failure)
         return lambda: loop.call_soon_threadsafe(deliver, future.set_result, result)
@@ -151,8 +151,11 @@ def _start_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
 
     def serve() -> None:
-        loop.run_forever()
-        loop.close()
+        while not loop.is_closed():
+            # These two leave the loop when a task raises them. They reach that task's caller, and others go on.
+            with suppress(KeyboardInterrupt, SystemExit):
+                loop.run_forever()
+                loop.close()
 
     threading.Thread(target=serve, name="goalagent-loop", daemon=True).start()
     return loop

@@ -48,7 +48,9 @@ class Driver:
         try:
             while execution := self._ready.pop(id, None):
                 await self.tree.step(execution)
-        except Exception as error:
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:
             self._error = error
         finally:
             del self._tasks[id]

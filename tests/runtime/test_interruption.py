@@ -139,3 +139,28 @@ async def test_of_an_interrupted_turn_the_finished_call_is_kept_and_the_unstarte
 
     assert ran == ["A", "B", "C"]
     assert [each.is_error for each in results(model.requests[-1])] == [False, True, False]
+
+
+class Abort(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Abort, KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("place", ["model", "evaluator"])
+def test_an_exception_that_is_meant_to_stop_the_program_reaches_the_caller_and_loses_nothing(kind, place):
+    once = [kind()]
+
+    def at(here, result):
+        if here == place and once:
+            raise once.pop()
+        return result
+
+    async def evaluator(evaluation):
+        return at("evaluator", await accept(evaluation))
+
+    agent = Agent(Team({}, lambda request: at("model", "done")), evaluator=evaluator)
+    with pytest.raises(kind):
+        agent.pursue("anything", id="g")
+
+    assert agent.goals.get("g").status == "interrupted"
+    assert agent.resume("g").status == "completed"
