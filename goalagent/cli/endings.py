@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from goalagent.base.text import printable
 from goalagent.cli import wording
-from goalagent.cli.screen import Line, line
+from goalagent.cli.screen import Line, line, print_json, print_lines
 from goalagent.continuation.records import Status
 from goalagent.runtime.deciding import NOT_YET_SECONDS
 from goalagent.runtime.run import Run
@@ -58,10 +58,19 @@ def ending_lines(run: Run, settings: Settings | None, commands: Commands) -> Ite
     yield from next_steps(run, commands)
     if run.status.terminal:
         yield from commands.offer("Proof" if run.status is Status.COMPLETED else "Details", "show", run.id)
-        if settings and any(shift.start != shift.end for shift in settings.shifts):
+        if settings and settings.shifts:
             yield from commands.offer("Changes", "show", run.id, "--diff")
     elif commands.store == MEMORY:
         yield line("It was kept in memory only, so it cannot be resumed.")
+
+
+def print_state(run: Run, store: Store, store_option: str | None, *, as_json: bool) -> None:
+    """Where a goal stands after it was steered from outside."""
+    if as_json:
+        print_json(run.to_dict())
+    else:
+        steps = next_steps(run, Commands.of(store, store_option))
+        print_lines([line(f"{run.id}: ", wording.state(run.status)), *steps])
 
 
 def waiting_lines(run: Run) -> Iterator[Line]:
@@ -95,11 +104,10 @@ def next_steps(run: Run, commands: Commands) -> Iterator[Line]:
 
 
 def _higher_limit(run: Run, name: str) -> str:
-    """Twice the limit, or twice what the next call would bring the total to, rounded up to two digits."""
+    """Twice the limit, or twice the least that the reason asks for, rounded up to two digits."""
     limit = getattr(run.limits, name) or NOT_YET_SECONDS
-    if needs := re.search(r"needs (?:up to |at least )?\$?(\d[\d,]*(?:\.\d+)?)", run.reason):
-        spent = (run.usage.cost or 0) if name == "max_cost" else run.usage.tokens
-        limit = max(limit, spent + float(needs[1].replace(",", "")))
+    if least := re.search(r"raise it to \$?(\d[\d,]*(?:\.\d+)?)", run.reason):
+        limit = max(limit, float(least[1].replace(",", "")))
     step = 10.0 ** (math.floor(math.log10(2 * limit)) - 1)
     higher = round(math.ceil(round(2 * limit / step, 6)) * step, 9)
     return f"{higher:.9f}".rstrip("0").rstrip(".") if name == "max_cost" else str(math.ceil(higher))

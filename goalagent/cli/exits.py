@@ -9,7 +9,11 @@ import click
 
 FAILED, WRONG_CALL, WAITING, LIMITED, INTERRUPTED = 1, 2, 3, 4, 130
 
-_OF_STATUS = {"completed": 0, "blocked": WAITING, "paused": WAITING, "pause_requested": WAITING, "limited": LIMITED}
+_OF_STATUS = {
+    **dict.fromkeys(("completed", "ready", "running", "waiting"), 0),  # Only workers leave a run under way.
+    **dict.fromkeys(("blocked", "paused", "pause_requested"), WAITING),
+    "limited": LIMITED,
+}
 
 
 class Signalled(KeyboardInterrupt):

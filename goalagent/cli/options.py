@@ -8,10 +8,10 @@ def command(**values):
         agent.pursue(condition, **options.goal(agent))
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, fields
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import click
 
@@ -21,7 +21,7 @@ from goalagent.base.errors import InvalidValueError
 from goalagent.cli.agents_file import Team, read_team
 from goalagent.cli.inputs import STDIN, read_schema, read_text
 from goalagent.cli.project import with_project
-from goalagent.cli.quantities import Count, Dollars, Rates, Seconds
+from goalagent.cli.quantities import Count, Dollars, ParamType, Rates, Seconds
 from goalagent.cli.stores import open_store, store_option
 from goalagent.goal.checks import JUnitCheck
 from goalagent.models.model import Price
@@ -30,7 +30,7 @@ from goalagent.orchestration.spawner import Spawner
 from goalagent.runtime.agent import Agent, GoalOptions
 from goalagent.runtime.crew import NO_JUDGE
 from goalagent.runtime.goals import Goals
-from goalagent.runtime.settings import DEFAULT_MAX_COST, DEFAULT_MAX_TOKENS
+from goalagent.runtime.settings import DEFAULT_MAX_COST, DEFAULT_MAX_TOKENS, Recipe
 from goalagent.workspace.workspace import Workspace
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,11 +45,12 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-def _option(name: str, kind: str | click.ParamType, help: str, **more: Any) -> Callable[[F], F]:
-    return click.option(name, help=help, **{"metavar" if isinstance(kind, str) else "type": kind}, **more)
+def _option(name: str, kind: str | ParamType, help: str, **more: Any) -> Callable[[F], F]:
+    more["metavar" if isinstance(kind, str) else "type"] = kind
+    return click.option(name, help=help, **more)
 
 
-def _repeated(name: str, kind: str | click.ParamType, help: str, **more: Any) -> Callable[[F], F]:
+def _repeated(name: str, kind: str | ParamType, help: str, **more: Any) -> Callable[[F], F]:
     return _option(name, kind, f"{help} Repeatable.", multiple=True, **more)
 
 
@@ -164,7 +165,8 @@ class RunOptions:
         limits = _given(max_depth=self.max_depth, reservation=self.reserve)
         if self.concurrency is not None:
             limits["concurrency"] = self.concurrency or None
-        with open_store(self.store) as store, open_tools(self.mcp) as tools:
+        worker = command_worker(self.worker, workspace)
+        with open_store(self.store) as store, open_tools(self.mcp, workspace) as tools:
             yield Agent(
                 self.model and _normal(self.model),
                 tools=tools,
@@ -175,10 +177,10 @@ class RunOptions:
                 spawner=Spawner(**limits),
                 agents=team.agents,
                 hand_on=team.hand_on,
-                worker=command_worker(self.worker),
+                worker=worker,
                 approve=self.approve,
                 unattended=self.unattended,
-                prices={self._priced(spec): Price(*rates) for spec, *rates in self.price},
+                prices={self._priced(spec): Price(input, output) for spec, input, output in self.price},
                 context_window=self.context_window,
             )
 
@@ -203,9 +205,9 @@ class RunOptions:
             raise InvalidValueError(f"the task in {'standard input' if source == STDIN else source} is blank")
         max_tokens, max_cost = self.max_tokens, self.max_cost
         if self.default_budget and (max_tokens or max_cost):
-            priced = any(model.profile.price for model in agent.runtime.crew.models())
+            priced = has_prices(agent)
             max_tokens, max_cost = max_tokens or DEFAULT_MAX_TOKENS, max_cost or (DEFAULT_MAX_COST if priced else None)
-        options: Any = _given(
+        options = _given(
             task=task,
             checks=[*self.check, *(JUnitCheck(*each) for each in self.junit)],
             check_timeout=self.check_timeout,
@@ -218,7 +220,11 @@ class RunOptions:
             max_turns=self.max_turns,
             max_time=self.max_time,
         )
-        return GoalOptions(**options)
+        return cast(GoalOptions, options)
+
+
+def has_prices(agent: Agent) -> bool:
+    return any(model.profile.price for model in agent.runtime.crew.models())
 
 
 def _given(**values: Any) -> dict[str, Any]:
@@ -230,28 +236,28 @@ def _normal(spec: str) -> str:
     return ":".join(split_spec(spec))
 
 
-def command_worker(command: str | None) -> OutsideWorker | None:
+def command_worker(command: str | None, workspace: Workspace | None) -> OutsideWorker | None:
     if command is None:
         return None
     from goalagent.integrations.command import CommandWorker
 
-    return CommandWorker(command)
+    worker = CommandWorker(command)
+    worker.check_workspace(workspace)
+    return worker
 
 
-@contextmanager
-def open_tools(mcp_files: Iterable[str]) -> Iterator[list[Tool]]:
-    with ExitStack() as stack:
-        tools: list[Tool] = []
-        for path in mcp_files:
-            from goalagent.integrations.mcp import mcp_tools
+def open_tools(mcp_files: Sequence[str], workspace: Workspace | None) -> AbstractContextManager[list[Tool]]:
+    if not mcp_files:
+        return nullcontext([])
+    from goalagent.integrations.mcp import mcp_tools
 
-            tools += stack.enter_context(mcp_tools(path))
-        yield tools
+    return mcp_tools(*mcp_files, cwd=workspace.root if workspace else None)
 
 
 @contextmanager
 def reopen_agent(goals: Goals, id: str) -> Iterator[Agent]:
     """The agent that a stored run began with, with its MCP servers and its outside worker."""
-    recipe = goals.settings(id).recipe
-    with open_tools(recipe.tool_sources if recipe else ()) as tools:
-        yield Agent.of_run(id, goals.store, tools=tools, worker=command_worker(recipe.worker if recipe else None))
+    settings = goals.settings(id)
+    recipe, workspace = settings.recipe or Recipe(), settings.workspace
+    with open_tools(recipe.tool_sources, workspace) as tools:
+        yield Agent.of_run(id, goals.store, tools=tools, worker=command_worker(recipe.worker, workspace))

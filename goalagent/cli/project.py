@@ -123,7 +123,7 @@ def _objection(name: str, value: Any, given: Mapping[str, Any]) -> str | None:
         return "only the command line can set it"
     if (most := _DEFAULT_LIMITS.get(name)) and (value > most or (name, value) == ("concurrency", 0)):
         return f"only the command line can raise it above {most:,.0f}"
-    if name in ("protect", "hide") and any(glob.strip().startswith("!") for glob in value if name == "hide"):
+    if name == "hide" and any(glob.strip().startswith("!") for glob in value):
         return "only the command line can make an exception with !"
     if name == "judge" and value.strip().lower() == NO_JUDGE:
         return "only the command line can do without a judge"

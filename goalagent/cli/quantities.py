@@ -3,9 +3,14 @@
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:  # Older releases of click cannot subscript it.
+    ParamType = click.ParamType[Any]
+else:
+    ParamType = click.ParamType
 
 _NUMBER = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d+)?(?:e[+-]?\d{1,2})?|\.\d+"
 _AMOUNT = re.compile(rf"({_NUMBER}) ?([a-z]*) ?", re.ASCII)
@@ -32,7 +37,7 @@ def _read(text: str, units: Mapping[str, int], *, several: bool = False) -> Deci
     return sum((Decimal(number.replace(",", "")) * units[unit] for number, unit in amounts), Decimal())
 
 
-class Quantity(click.ParamType):
+class Quantity(ParamType):
     rule: str
 
     def __init__(self, *, zero: bool = False) -> None:
@@ -90,7 +95,7 @@ class Age(Quantity):
         return None if number is None or number > 1000 * 365 * 86400 else float(number)
 
 
-class Rates(click.ParamType):
+class Rates(ParamType):
     """A model's spec or `None`, and its two prices."""
 
     name = "[spec=]in,out"

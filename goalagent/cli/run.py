@@ -9,16 +9,24 @@ from goalagent.cli.inputs import STDIN, read_text
 from goalagent.cli.options import RunOptions, run_options
 from goalagent.cli.stores import json_option
 from goalagent.cli.watching import Watcher
+from goalagent.goal.state import check_condition
 
 
 @click.command("run")
 @click.argument("condition", required=False)
 @click.option("--condition-file", metavar="FILE", help="Read the condition from a file.")
 @run_options
+@click.option("--detach", is_flag=True, help="Hand the goal to `goalagent worker` processes, and print its id.")
 @json_option
 @click.pass_context
 def command(
-    context: click.Context, condition: str | None, condition_file: str | None, as_json: bool, **values: Any
+    context: click.Context,
+    /,
+    condition: str | None,
+    condition_file: str | None,
+    detach: bool,
+    as_json: bool,
+    **values: Any,
 ) -> None:
     """Work until CONDITION is proven. With -, it is read from standard input.
 
@@ -27,10 +35,13 @@ def command(
     Exit status: 0 completed; 1 failed, cancelled or an error; 2 wrong call; 3 blocked or paused; 4 limited; 130 Ctrl-C.
     """
     options = RunOptions.gather(values)
-    condition = _read_condition(condition, condition_file, options)
+    condition = check_condition(_read_condition(condition, condition_file, options))
     with options.open_agent() as agent:
         watcher = Watcher(agent.goals, options.store, as_json=as_json)
-        pursue = partial(agent.pursue, condition, **options.goal(agent))
+        goal = options.goal(agent)
+        if detach:
+            context.exit(watcher.report_submitted(agent.submit(condition, **goal), options.notes))
+        pursue = partial(agent.pursue, condition, **goal)
         context.exit(watcher.report(lambda: watcher.see_through(agent, pursue, options.notes)))
 
 

@@ -6,12 +6,17 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+import click
+
 from goalagent.base.errors import GoalAgentError
 from goalagent.cli.asking import ask, can_ask
-from goalagent.cli.endings import Commands, answer_text, ending_lines
+from goalagent.cli.endings import Commands, answer_text, ending_lines, next_steps
 from goalagent.cli.exits import exit_status, explain, report_error
+from goalagent.cli.live import progress_for
+from goalagent.cli.options import has_prices
 from goalagent.cli.progress import Progress
-from goalagent.cli.screen import Screen, print_json
+from goalagent.cli.screen import Screen, line, print_json, print_lines
+from goalagent.cli.wording import state
 from goalagent.continuation.records import Status
 from goalagent.runtime.agent import Agent
 from goalagent.runtime.goals import Goals
@@ -31,9 +36,9 @@ class Watcher:
     def see_through(self, agent: Agent, start: Callable[..., Run], notes: Iterable[str] = ()) -> Run:
         """Call `start(on_event=...)`, and go on for as long as a person here gives the run what it waits for."""
         opening: list[str] | None = [*_crew_lines(agent), *notes]
-        priced = any(model.profile.price for model in agent.runtime.crew.models())
+        priced = has_prices(agent)
         while True:
-            self._progress = self._new_progress(opening, priced)
+            self._progress = progress_for(self._screen, opening, priced=priced)
             with self._progress:
                 run = self._run = start(on_event=self._progress)
             if run.status is not Status.BLOCKED or not can_ask(self._screen) or self._goals.settings(run.id).unattended:
@@ -42,14 +47,11 @@ class Watcher:
                 return run
             start, opening = partial(agent.resume, run.id, **answers), None
 
-    def _new_progress(self, opening: list[str] | None, priced: bool) -> Progress:
-        return Progress(self._screen, opening, priced=priced)
-
     def report(self, work: Callable[[], Run]) -> int:
         """Do the work, say how it ended, and return the exit status. An error before there is a run is left to rise."""
         try:
             run = work()
-        except (KeyboardInterrupt, GoalAgentError, OSError) as error:
+        except (KeyboardInterrupt, GoalAgentError, OSError, click.UsageError) as error:
             begun = self._progress.run if self._progress else None
             if (known := begun or self._run) is None:
                 raise
@@ -69,6 +71,16 @@ class Watcher:
             Screen(sys.stdout).write(answer_text(run).rstrip("\n") + "\n")
         return exit_status(run.status)
 
+    def report_submitted(self, run: Run, notes: Iterable[str]) -> int:
+        """For a run that workers will take up, the result is its id."""
+        submitted = line(("Goal ", "bold"), (run.id, "bold cyan"), " is ", state(run.status))
+        self._screen.say([submitted, *map(line, notes), *next_steps(run, self._commands)])
+        if self._as_json:
+            print_json(run.to_dict())
+        else:
+            print_lines([line(run.id)])
+        return exit_status(run.status)
+
     def _end(self, run: Run) -> None:
         settings: Settings | None = None
         with suppress(GoalAgentError):
@@ -80,10 +92,9 @@ def _crew_lines(agent: Agent) -> Iterator[str]:
     crew = agent.runtime.crew
     main, judge = crew.main, crew.main.judge_model
     judged = f"judged by {'the same model' if judge is main.model else judge.name}" if judge else "no judge"
-    if main.model:
-        yield f"Model {main.model.name}, {judged}"
-    else:
-        yield f"Worker {getattr(main.worker, 'source', '')} (its tokens are not metered), {judged}"
+    yield f"Model {main.model.name}, {judged}" if main.model else f"An outside worker, {judged}"
+    if describe := getattr(main.worker, "describe", None):
+        yield describe()
     if crew.named:
         names = (f"{name} ({role.model.name})" if role.model else name for name, role in crew.named.items())
         yield f"Agents: {', '.join(names)}"

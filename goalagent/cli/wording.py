@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from typing import Any
 
 from goalagent.agent.events import Verdict
@@ -13,6 +14,10 @@ from goalagent.continuation.records import Status
 from goalagent.goal.verdicts import Criterion, Outcome
 from goalagent.runtime.run import PendingCall, Run, RunLimits
 
+BRANCHES = {False: ("├─ ", "│  "), True: ("└─ ", "   ")}
+"""What leads to a child and what runs below it, by whether it is the last."""
+
+_TELLING_ARGUMENTS = ("command", "pattern", "path", "objective")
 _STYLES = {"completed": "green", "failed": "red", "cancelled": "red", "interrupted": "red", "running": "cyan"}
 _OUTCOMES = {
     Outcome.COMPLETE: ("proven", "bold green"),
@@ -31,6 +36,10 @@ def dollars(amount: float) -> str:
     return f"${amount:,.2f}" if amount >= 1 or amount == round(amount, 2) else f"${amount:.4f}"
 
 
+def moment(when: datetime) -> str:
+    return f"{when.astimezone():%Y-%m-%d %H:%M}"
+
+
 def spend(usage: Usage) -> str:
     return count(usage.tokens, "token") + (f", {dollars(usage.cost)}" if usage.cost else "")
 
@@ -42,7 +51,7 @@ def limits_in_words(limits: RunLimits, *, priced: bool) -> str:
         priced and limits.max_cost and dollars(limits.max_cost),
         limits.max_attempts and count(limits.max_attempts, "attempt"),
         limits.max_turns and count(limits.max_turns, "turn"),
-        limits.max_time and f"{limits.max_time:,g} seconds",
+        limits.max_time and f"{limits.max_time:,.10g} seconds",
     ]
     return ", ".join(part for part in parts if part)
 
@@ -81,14 +90,9 @@ def proof_lines(criteria: Iterable[Criterion]) -> Iterator[Line]:
 
 
 def call_in_short(name: str, arguments: Any) -> str:
-    """The tool, and its first argument, which for the built-in tools says what it acts on."""
-    values = list(arguments.values()) if isinstance(arguments, dict) else [arguments]
-    first = (
-        next((arguments[key] for key in ("command", "pattern", "path") if key in (arguments or ())), None)
-        if isinstance(arguments, dict)
-        else None
-    )
-    shown = first if first is not None else values[0] if values else ""
+    """The tool, and the one argument that says most about what it acts on."""
+    values = arguments if isinstance(arguments, dict) else {"": arguments}
+    shown = next((values[key] for key in (*_TELLING_ARGUMENTS, *values) if key in values), "")
     return one_line(f"{name} {shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)}", 120)
 
 
@@ -121,7 +125,7 @@ def is_unverified(run: Run) -> bool:
 
 def tree_lines(run: Run, stem: str = "") -> Iterator[Line]:
     for child in run.children:
-        branch, below = ("└─ ", "   ") if child is run.children[-1] else ("├─ ", "│  ")
+        branch, below = BRANCHES[child is run.children[-1]]
         word = ("unverified", "yellow") if is_unverified(child) else state(child.status)
         facts = " · ".join(filter(None, (child.id, child.agent, spend(child.usage))))
         yield line(word, "  ", one_line(child.task or child.condition, 160), lead=(stem + branch, "dim"))
