@@ -23,15 +23,17 @@ from goalagent.models.asking import Retry
 from goalagent.models.model import LanguageModel, Price
 from goalagent.orchestration.ledger import Ledger, check_ceiling
 from goalagent.orchestration.spawner import Spawner
-from goalagent.runtime import runs
+from goalagent.runtime import cluster, runs
+from goalagent.runtime.cluster_offers import Offers
 from goalagent.runtime.crew import Crew, JudgeLike, NamedAgent, ToolLike
 from goalagent.runtime.goals import Goals
 from goalagent.runtime.opening import NewRun, Resumption, as_ids
 from goalagent.runtime.outbox import events_of, report_finished
 from goalagent.runtime.planning import Options, as_checks, check_text, code_for, plan, require_prices
+from goalagent.runtime.recipes import arguments_of, recipe_of
 from goalagent.runtime.run import PendingCall, Run
 from goalagent.runtime.runner import AlreadyRunningError, Runner, Runtime
-from goalagent.runtime.settings import Recipe, Settings
+from goalagent.runtime.settings import Settings
 from goalagent.runtime.tree import Code
 from goalagent.store.store import Store, StoreLike, as_store
 from goalagent.workspace.workspace import Workspace
@@ -72,6 +74,8 @@ class Agent:
     - `worker`: an agent of another framework that does the work, from `goalagent.integrations`.
     - `approve`: names of tools whose every call waits for a person. `unattended` withholds `ask_user`.
     - `prices`: by model name, for models whose price is not known.
+    - `name` and `offers`, for `submit`: workers take the goals of the agent with that name, and have the function
+      checks and output types that it offers.
     """
 
     def __init__(
@@ -94,6 +98,8 @@ class Agent:
         retry: Retry | None = None,
         clock: Clock | None = None,
         lease_seconds: float = LEASE_SECONDS,
+        name: str | None = None,
+        offers: Iterable[Any] = (),
     ) -> None:
         keep_environment_secrets()
         check_positive(lease_seconds, "lease_seconds")
@@ -106,7 +112,7 @@ class Agent:
         self.store: Store = as_store(spawner.store if store is None else store)
         if workspace and self.store.files:
             workspace = replace(workspace, state=tuple(dict.fromkeys((*workspace.state, *self.store.files))))
-        recipe = _recipe(crew, named, model, evaluator, worker, prices, context_window)
+        recipe = recipe_of(crew, named, model, evaluator, worker, prices, context_window)
         self._settings = Settings(
             judged=crew.main.evaluator is not None,
             approve=frozenset([approve] if isinstance(approve, str) else approve),
@@ -120,6 +126,7 @@ class Agent:
         crew.goal_grant(self._settings)
         self.runtime = Runtime(crew, Ledger(self.store), clock or Clock(), retry, lease_seconds)
         self.goals = Goals(self.store)
+        self.offers = Offers(crew, recipe, name, offers)
         self._code: dict[str, Code] = {}
 
     @classmethod
@@ -131,28 +138,7 @@ class Agent:
         Where its recipe names the sources of tools or of a worker, pass what those sources give.
         """
         goals = Goals(store)
-        settings = goals.settings(id)
-        if (recipe := settings.recipe) is None:
-            raise InvalidValueError(
-                f"{id} began with a model, tools or an evaluator written in Python; resume it there, with Agent.resume"
-            )
-        tools = list(tools)
-        given = {tool.source for tool in tools} | {getattr(worker, "source", None)}
-        if missing := [source for source in (*recipe.tool_sources, recipe.worker) if source and source not in given]:
-            raise InvalidValueError(f"{id} began with {', '.join(missing)}, and cannot go on without")
-        return cls(
-            recipe.model,
-            tools=tools,
-            worker=worker,
-            evaluator=recipe.judge,
-            instructions=recipe.instructions,
-            store=goals.store,
-            workspace=settings.workspace,
-            agents={name: NamedAgent.from_recipe(each) for name, each in recipe.agents.items()},
-            hand_on=recipe.hand_on,
-            prices=recipe.prices,
-            context_window=recipe.context_window,
-        )
+        return cls(store=goals.store, **arguments_of(id, goals.settings(id), tools, worker))
 
     async def apursue(self, condition: str, *, on_event: OnEvent = None, **options: Unpack[GoalOptions]) -> Run:
         """Work until `condition` is proven, or something stops the run. The result's `status` and `reason` say which.
@@ -188,6 +174,33 @@ class Agent:
         planned = await plan(self.runtime.crew, self.store, self._settings, condition, Options(**options), items)
         return await self._start(*planned, on_event)
 
+    async def asubmit(
+        self,
+        condition: str | Callable[[Any], str],
+        *,
+        items: Iterable[Any] | None = None,
+        **options: Unpack[GoalOptions],
+    ) -> Run:
+        """Hand a goal to this agent's workers (`goalagent worker`), and return at once. The store must be PostgreSQL.
+
+        The options are those of `pursue` or, with `items`, of `map`. `wait_for` gives the result.
+        """
+        new, code = await plan(self.runtime.crew, self.store, self._settings, condition, Options(**options), items)
+        self.offers.require(new.settings, code, options.get("output_type"))
+        await cluster.submit(self.store, new, self.offers.queue)
+        self._remember(new.id, code)
+        return await self.runtime.read(new.id, code)
+
+    async def await_for(self, id: str, *, timeout: float | None = None, output_type: Any = None) -> Run:
+        """Wait until a run has ended or rests, wherever it is running. After `timeout` seconds, return it as it is."""
+        await cluster.until_rest(self.store, id, timeout)
+        return await self._read(id, output_type)
+
+    async def _read(self, id: str, output_type: Any, on_event: OnEvent = None) -> Run:
+        code = self._code.get(id, Code()) if output_type is None else Code(output=shape_of(output_type))
+        run = await self.runtime.read(id, code)
+        return await report_finished(run, on_event) if on_event else run
+
     async def _start(self, new: NewRun, code: Code, on_event: OnEvent) -> Run:
         while True:
             root, row = await self.store.read(lambda tx: (tables.find(tx, new.id), runs.find(tx, new.id)))
@@ -200,7 +213,11 @@ class Agent:
                 self._remember(new.id, code)
                 if not row.claimed:
                     run = await self.runtime.read(new.id, code)
-                    if run.status is Status.INTERRUPTED:
+                    if run.status is Status.INTERRUPTED and row.settings.detached:
+                        await cluster.hand_back(self.store, new.id, Resumption())
+                        await cluster.until_rest(self.store, new.id)
+                        run = await self._read(new.id, None, on_event)
+                    elif run.status is Status.INTERRUPTED:
                         run = await Runner(self.runtime, new.id, row.settings, code, on_event).resume(Resumption())
                     elif on_event:
                         await report_finished(run, on_event)
@@ -240,6 +257,7 @@ class Agent:
         `message` answers the agent's question, gives the reason for a denial, or is simply passed on. `approve` and
         `deny` take calls from `run.pending`, their ids, or `True` for all. Limits are new totals, and can only rise.
         In a new process, give any function `checks` again, and `output_type` to get that type back.
+        A run that was submitted goes back to the workers, and this returns at once.
 
         Raises `StateError` if another runner is working on it.
         """
@@ -255,9 +273,10 @@ class Agent:
         if root.status.terminal:
             if any(answers):
                 raise StateError("answer", root.status, root.phase, "start a new goal to go on from it")
-            code = known if output_type is None else Code(output=shape_of(output_type))
-            run = await self.runtime.read(root.id, code)
-            return await report_finished(run, on_event) if on_event else run
+            return await self._read(root.id, output_type, on_event)
+        if settings.detached:
+            await cluster.hand_back(self.store, root.id, resumption)
+            return await self._read(root.id, output_type, on_event)
         given = known.checks if checks is None else as_checks(checks)
         code = code_for(root.id, settings, self.runtime.crew, given, output_type, known.output)
         self._remember(root.id, code)
@@ -276,34 +295,5 @@ class Agent:
     pursue = sync(apursue)
     map = sync(amap)
     resume = sync(aresume)
-
-
-def _recipe(
-    crew: Crew,
-    named: Mapping[str, NamedAgent],
-    model: object,
-    judge: object,
-    worker: OutsideWorker | None,
-    prices: dict[str, Price],
-    context_window: int | None,
-) -> Recipe | None:
-    """`None` for an agent that holds code of its user's."""
-    agents = {name: recipe for name, agent in named.items() if (recipe := agent.recipe())}
-    sources = {tool.source for tool in crew.tools.values()}
-    worker_source = getattr(worker, "source", None)
-    if not (isinstance(model, str | None) and isinstance(judge, str | None)):
-        return None
-    if len(agents) < len(named) or None in sources or (worker and not worker_source):
-        return None
-    default = crew.main.model or (crew.main.judge_model if judge is None else None)
-    return Recipe(
-        default.name if default else model,
-        judge,
-        crew.main.instructions,
-        tuple(sorted(crew.hand_on)),
-        agents,
-        prices,
-        context_window,
-        worker_source,
-        tuple(sorted(filter(None, sources))),
-    )
+    submit = sync(asubmit)
+    wait_for = sync(await_for)

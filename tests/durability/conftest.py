@@ -1,0 +1,1 @@
+from tests.durability.fixtures import log, processes  # noqa: F401
