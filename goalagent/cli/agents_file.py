@@ -1,5 +1,7 @@
 """The TOML file of named agents."""
 
+import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,13 +26,29 @@ class Team:
     hand_on: tuple[str, ...] = ()
 
 
-def read_team(path: str) -> Team:
+def read_team(path: str, tools: Collection[str]) -> Team:
+    """`tools` are the names of the tools that this run has."""
     top = by_name(read_toml(path), ("agents", "hand_on"), f"{path} (each agent is a table [agents.NAME])")
     tables = _convert(top.get("agents", {}), dict[str, Any], f"{path}: agents")
     if not tables:
         raise InvalidValueError(f"{path} names no agent: give each a table [agents.NAME]")
     agents = {name: _agent(table, f"{path}: [agents.{name}]") for name, table in tables.items()}
-    return Team(agents, _convert(top.get("hand_on", ()), tuple[str, ...], f"{path}: hand_on"))
+    hand_on = _convert(top.get("hand_on", ()), tuple[str, ...], f"{path}: hand_on")
+    _require_tools(hand_on, tools, f"{path}: hand_on")
+    for name, agent in agents.items():
+        if not re.fullmatch(r"[\w-]{1,64}", name):
+            raise InvalidValueError(
+                f"{path}: an agent's name is up to 64 letters, digits, _ and -, unlike {name!r:.80}"
+            )
+        _require_tools(map(str, agent.tools or ()), tools, f"{path}: [agents.{name}] tools")
+    return Team(agents, hand_on)
+
+
+def _require_tools(names: Iterable[str], tools: Collection[str], where: str) -> None:
+    for name in names:
+        if name not in tools:
+            advice = "it needs --allow shell" if name == "run_command" else f"the tools are {', '.join(sorted(tools))}"
+            raise InvalidValueError(f"{where}: there is no tool {name!r:.80} in this run; {advice}")
 
 
 def _agent(table: Any, where: str) -> NamedAgent:

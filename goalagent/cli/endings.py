@@ -18,6 +18,7 @@ from goalagent.store.sqlite import MEMORY
 from goalagent.store.store import Store
 
 AT_REST = frozenset({Status.BLOCKED, Status.INTERRUPTED, Status.LIMITED, Status.PAUSED})
+_CALLS_TO_SPARE = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,10 +105,11 @@ def next_steps(run: Run, commands: Commands) -> Iterator[Line]:
 
 
 def _higher_limit(run: Run, name: str) -> str:
-    """Twice the limit, or twice the least that the reason asks for, rounded up to two digits."""
-    limit = getattr(run.limits, name) or NOT_YET_SECONDS
-    if least := re.search(r"raise it to \$?(\d[\d,]*(?:\.\d+)?)", run.reason):
-        limit = max(limit, float(least[1].replace(",", "")))
-    step = 10.0 ** (math.floor(math.log10(2 * limit)) - 1)
-    higher = round(math.ceil(round(2 * limit / step, 6)) * step, 9)
+    """Twice the limit, or more if that would not buy a few calls like the next, rounded up to two digits."""
+    wanted = 2 * (getattr(run.limits, name) or NOT_YET_SECONDS)
+    if found := re.search(r"next call needs \$?([\d,.]+); raise it to \$?([\d,.]+)", run.reason):
+        next_call, least = (float(each.replace(",", "")) for each in found.groups())
+        wanted = max(wanted, least + _CALLS_TO_SPARE * next_call)
+    step = 10.0 ** (math.floor(math.log10(wanted)) - 1)
+    higher = round(math.ceil(round(wanted / step, 6)) * step, 9)
     return f"{higher:.9f}".rstrip("0").rstrip(".") if name == "max_cost" else str(math.ceil(higher))

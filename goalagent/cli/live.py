@@ -61,7 +61,6 @@ class LiveProgress(Progress):
                     self._live.update(Group(*self._rows()))
                 self._flush()
                 self._live.refresh()
-            self._live.update(Group())
         self._flush()
 
     def _flush(self) -> None:

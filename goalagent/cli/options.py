@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar, cast
 
 import click
 
+from goalagent.agent.builtin import workspace_tools
 from goalagent.agent.session import OutsideWorker
 from goalagent.agent.tool import Tool
 from goalagent.base.errors import InvalidValueError
@@ -26,7 +27,7 @@ from goalagent.cli.stores import open_store, store_option
 from goalagent.goal.checks import JUnitCheck
 from goalagent.models.model import Price
 from goalagent.models.specs import resolve_model, split_spec
-from goalagent.orchestration.spawner import Spawner
+from goalagent.orchestration.spawner import DELEGATE, Spawner
 from goalagent.runtime.agent import Agent, GoalOptions
 from goalagent.runtime.crew import NO_JUDGE
 from goalagent.runtime.goals import Goals
@@ -159,14 +160,15 @@ class RunOptions:
             shell="shell" in self.allow,
             unconfined="unconfined" in self.allow,
         )
-        team = Team() if self.agents is None else read_team(self.agents)
-        if team.agents and self.max_depth == 0:
+        if self.agents is not None and self.max_depth == 0:
             raise InvalidValueError("the agents of --agents get their work by delegation, which --max-depth 0 forbids")
         limits = _given(max_depth=self.max_depth, reservation=self.reserve)
         if self.concurrency is not None:
             limits["concurrency"] = self.concurrency or None
         worker = command_worker(self.worker, workspace)
         with open_store(self.store) as store, open_tools(self.mcp, workspace) as tools:
+            names = {DELEGATE, *(tool.name for tool in (*tools, *workspace_tools(workspace)))}
+            team = Team() if self.agents is None else read_team(self.agents, names)
             yield Agent(
                 self.model and _normal(self.model),
                 tools=tools,

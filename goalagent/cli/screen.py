@@ -29,6 +29,8 @@ class Line:
     lead: Text
     text: Text
     wrap: bool = True
+    hanging: Text | None = None
+    """What leads the further lines, if not blanks."""
 
 
 def styled(*parts: Part) -> Text:
@@ -36,8 +38,8 @@ def styled(*parts: Part) -> Text:
     return Text.assemble(*((printable(text), style) for text, style in pairs))
 
 
-def line(*parts: Part, lead: Part = "", wrap: bool = True) -> Line:
-    return Line(styled(lead), styled(*parts), wrap)
+def line(*parts: Part, lead: Part = "", wrap: bool = True, hanging: Part | None = None) -> Line:
+    return Line(styled(lead), styled(*parts), wrap, None if hanging is None else styled(hanging))
 
 
 class _Console(Console):
@@ -68,12 +70,11 @@ class Screen:
                 self.console.print(Segments(Text("\n").join(rows).render(self.console, end="\n")), crop=False)
 
     def _rows(self, line: Line) -> Iterator[Text]:
-        indent = line.lead.cell_len
+        hanging = line.hanging or Text(" " * line.lead.cell_len)
         if self.is_terminal and line.wrap:
-            rows = line.text.wrap(self.console, max(20, self.console.width - indent))
+            rows = line.text.wrap(self.console, max(20, self.console.width - hanging.cell_len))
         else:
             rows = line.text.split(allow_blank=True)
-        hanging = Text("".join("│" if each in "│├" else " " for each in line.lead.plain), style=line.lead.style)
         for number, row in enumerate(rows):
             yield Text.assemble(hanging if number else line.lead, row)
 

@@ -68,7 +68,8 @@ class Watcher:
         if self._as_json:
             print_json(run.to_dict())
         elif run.status is Status.COMPLETED and run.output not in (None, ""):
-            Screen(sys.stdout).write(answer_text(run).rstrip("\n") + "\n")
+            out = Screen(sys.stdout)
+            out.write("\n" * out.is_terminal + answer_text(run).rstrip("\n") + "\n")
         return exit_status(run.status)
 
     def report_submitted(self, run: Run, notes: Iterable[str]) -> int:

@@ -70,7 +70,7 @@ def mark(good: bool, indent: str = "  ") -> Part:
 
 def verdict_lines(verdict: Verdict, who: str = "") -> Iterator[Line]:
     word, style = _OUTCOMES[verdict.outcome] if verdict.verified else ("unverified", "bold yellow")
-    reason = one_line(verdict.reason.removeprefix("unverified: "), 600)
+    reason = one_line(verdict.reason.removeprefix("unverified: ").removeprefix("Not proven: "), 600)
     yield line((f"Attempt {verdict.attempt} {word}: ", style), reason, lead=(who, "dim"))
     for each in verdict.criteria:
         yield line(one_line(each.requirement, 300), lead=mark(each.met, f"{who}  "))
@@ -104,9 +104,9 @@ def call_in_full(call: PendingCall) -> Iterator[Line]:
         label = (f"{_visible(name)}: ", "dim")
         if isinstance(value, str) and "\n" in value:
             yield line(label, lead="    ")
-            yield from (line(_visible(each), lead=("    │ ", "dim")) for each in value.split("\n"))
+            yield from (line(_visible(each), lead=("    │ ", "dim"), wrap=False) for each in value.split("\n"))
         else:
-            yield line(label, _visible(json.dumps(value, ensure_ascii=False)), lead="    ")
+            yield line(label, _visible(json.dumps(value, ensure_ascii=False)), lead="    ", wrap=False)
 
 
 def _visible(text: str) -> str:
@@ -128,9 +128,10 @@ def tree_lines(run: Run, stem: str = "") -> Iterator[Line]:
         branch, below = BRANCHES[child is run.children[-1]]
         word = ("unverified", "yellow") if is_unverified(child) else state(child.status)
         facts = " · ".join(filter(None, (child.id, child.agent, spend(child.usage))))
-        yield line(word, "  ", one_line(child.task or child.condition, 160), lead=(stem + branch, "dim"))
+        title = one_line(child.task or child.condition, 160)
         under = (stem + below + ("│ " if child.children else "  "), "dim")
-        yield line((facts, "dim"), lead=under)
+        yield line(word, "  ", title, lead=(stem + branch, "dim"), hanging=under)
+        yield line((facts, "dim"), lead=under, hanging=under)
         if child.reason and child.status is not Status.COMPLETED:
-            yield line(one_line(child.reason, 300), lead=under)
+            yield line(one_line(child.reason, 300), lead=under, hanging=under)
         yield from tree_lines(child, stem + below)
