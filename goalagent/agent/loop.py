@@ -16,7 +16,7 @@ from goalagent.base.values import Json, copy_payload, encode
 from goalagent.continuation.handlers import Park
 from goalagent.continuation.records import Block, WorkResult
 from goalagent.models.asking import ask
-from goalagent.models.messages import Reply, Request, Stop, ToolCall
+from goalagent.models.messages import Reply, Request, Stop, ToolCall, byte_size
 from goalagent.models.model import Fault, LanguageModel, ModelError
 
 MAX_IDLE_TURNS = 10
@@ -97,11 +97,12 @@ class Loop:
             kit.system,
             kit.offered,
             min(OUTPUT_TOKENS, profile.max_output_tokens or OUTPUT_TOKENS, profile.context_window // 4),
+            job.output.schema if job.output and profile.schema_with_tools else None,
             conversation_id=goal_id,
             memo=talk.memo,
             on_text=emit and (lambda text: emit(Text(goal_id, scrub(text)))),
         )
-        known = kit.size if talk.reported_tokens is None else talk.reported_tokens
+        known = kit.size + byte_size(request.schema) if talk.reported_tokens is None else talk.reported_tokens
         meter = partial(
             job.meter,
             input_bound=known + talk.unreported_bytes,

@@ -52,6 +52,7 @@ class Profile:
 
     `framing_tokens` is the most that the provider adds to a request beyond its bytes. `max_output_tokens` is the
     largest cap that it accepts. `compact` asks for the shortest prompts, for a small model.
+    `schema_with_tools` says that it can be held to a schema for its answer and still call tools.
     """
 
     context_window: int = 128_000
@@ -59,6 +60,7 @@ class Profile:
     framing_tokens: int = 1024
     max_output_tokens: int | None = None
     compact: bool = False
+    schema_with_tools: bool = False
 
 
 @runtime_checkable

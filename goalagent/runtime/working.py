@@ -1,5 +1,6 @@
 """A goal's work stage: tell the worker where things stand, and let it work."""
 
+from dataclasses import replace
 from typing import cast
 
 from goalagent.agent.assignment import Assignment
@@ -63,6 +64,8 @@ async def _opening(pursuit: Pursuit, given: WorkInput) -> str:
     if pursuit.checks and pursuit.tree.settings.items is None:
         first = await pursuit.checked(None, []).run_checks(commands_only=True)
         pursuit.journal.add(FirstChecks(tuple(first)))
+        if (model := pursuit.role.model) and model.profile.compact:  # A small model takes a traceback for its task.
+            first = [replace(each, output=each.output.rstrip().rpartition("\n")[2]) for each in first]
         if first:
             parts += prompt("first_checks", names=", ".join(f"`{each.name}`" for each in first)), failure_report(first)
     if pursuit.output:

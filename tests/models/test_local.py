@@ -298,3 +298,10 @@ def test_an_agent_takes_a_goal_to_a_passing_check(gguf):
     assert run.status == "completed", run.reason
     assert "Paris" in run.output
     assert run.usage.tokens == sum(event.usage.tokens for event in events if isinstance(event, Spent)) > 0
+
+
+def test_an_agent_s_typed_answer_always_fits(gguf):
+    schema = {"type": "object", "properties": {"even": {"type": "boolean"}}, "required": ["even"]}
+    agent = Agent(f"local:{gguf}", evaluator="none", store=":memory:", spawner=Spawner(max_depth=0), unattended=True)
+    run = agent.pursue("Is 4 even?", checks=[lambda: True], output_type=schema | {"additionalProperties": False})
+    assert (run.status, run.turns, list(run.output)) == ("completed", 1, ["even"])
