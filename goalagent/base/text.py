@@ -17,6 +17,7 @@ KEY_VARIABLES = (
 
 _SHORTEST_SECRET = 12  # Shorter values are placeholders such as "ollama", which would garble ordinary text.
 _secrets: tuple[str, ...] = ()
+_passwords: set[str] = set()
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _FENCED = re.compile(r"```[\w-]*\s*(.*?)\s*```", re.DOTALL)
 
@@ -27,6 +28,18 @@ def keep_secret(*values: str | None) -> None:
     fresh = {value.strip() for value in values if value and len(value.strip()) >= _SHORTEST_SECRET}
     if not fresh.issubset(_secrets):
         _secrets = tuple(sorted(fresh.union(_secrets), key=len, reverse=True))
+
+
+def keep_password(password: str) -> None:
+    """`keep_secret`, for a value that is secret however short it is."""
+    if password:
+        _passwords.add(password)
+        keep_secret(password)
+
+
+def holds_secret(value: str) -> bool:
+    """Whether an environment variable with this value would give a secret away."""
+    return value in _passwords or any(secret in value for secret in _secrets)
 
 
 def keep_environment_secrets() -> None:

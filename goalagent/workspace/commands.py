@@ -16,11 +16,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from goalagent.base.errors import InvalidValueError, TooLargeError
-from goalagent.base.text import KEY_VARIABLES, keep_environment_secrets, one_line, scrub
+from goalagent.base.text import KEY_VARIABLES, holds_secret, keep_environment_secrets, one_line, scrub
 
 MAX_OUTPUT_BYTES = 30_000
 MAX_COMMAND_BYTES = 100_000
 
+_IDENTITY = ("USER", "LOGNAME")  # A database's password is often the user's name.
 _STORE_VARIABLES = frozenset({"GOALAGENT_STORE", "PGPASSWORD", "PGPASSFILE"})
 _POLL_SECONDS = 0.05
 _KEPT_BYTES = 2 * MAX_OUTPUT_BYTES  # More than is shown, so that a key which lies across a cut is still recognised.
@@ -165,7 +166,7 @@ def _environment(*, keys: bool = False) -> dict[str, str]:
         for name, value in os.environ.items()
         if name not in _STORE_VARIABLES
         and not ("://" in store and store in value)
-        and (keys or (name not in KEY_VARIABLES and "[redacted]" not in scrub(value)))
+        and (keys or name in _IDENTITY or (name not in KEY_VARIABLES and not holds_secret(value)))
     }
 
 
