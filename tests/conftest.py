@@ -6,8 +6,9 @@ from urllib.parse import urlsplit
 import pytest
 from hypothesis import HealthCheck, settings
 
-from goalagent import Store
+from goalagent import Engine, Store
 from goalagent.base.text import KEY_VARIABLES
+from tests.clock import FakeClock
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck])
 settings.load_profile("quick")
@@ -46,6 +47,7 @@ def postgres_database():
     with psycopg.connect(server, autocommit=True) as admin:
         admin.execute(f"CREATE DATABASE {name}")
     with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute("SET search_path = public, goalagent")  # The job queue's triggers name no schema.
         yield url, connection
     with psycopg.connect(server, autocommit=True) as admin:
         admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
@@ -84,3 +86,13 @@ def store(request, tmp_path_factory):
         location = ":memory:" if request.param == "memory" else tmp_path_factory.mktemp("store") / "goals.db"
     with Store(location) as opened:
         yield opened
+
+
+@pytest.fixture
+def clock():
+    return FakeClock()
+
+
+@pytest.fixture
+def engine(store, clock):
+    return Engine(store, clock=clock)

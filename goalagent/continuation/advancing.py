@@ -2,19 +2,20 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from goalagent.base.calls import call
-from goalagent.base.errors import HandlerMismatchError, LimitReachedError
+from goalagent.base.errors import HandlerMismatchError, LimitReachedError, StoreError
 from goalagent.base.usage import NO_USAGE, Usage
 from goalagent.base.values import Json, check_usage
 from goalagent.continuation import holders, tables
 from goalagent.continuation.handlers import DecisionRequest, Handlers, WorkRequest, checked_decision, checked_work
 from goalagent.continuation.moves import Moves
 from goalagent.continuation.outcomes import conclude
-from goalagent.continuation.records import Attempt, Execution, Phase, WorkResult
+from goalagent.continuation.records import Attempt, Execution, Limits, Phase, WorkResult
 from goalagent.continuation.stages import Heartbeat, Stage
 from goalagent.continuation.transitions import next_status
 from goalagent.store.store import Store
@@ -83,14 +84,9 @@ class Advancer:
             if working
             else (_decide(stage, handlers), checked_decision)
         )
-        time_limit = _time_limit(stage.execution) if working else None
-        expired: list[LimitReachedError] = []
-
-        def expire(reason: str) -> None:
-            expired.append(LimitReachedError(reason))
-            stage.stop()
-
-        timer = stage.loop.call_later(time_limit[0], expire, time_limit[1]) if time_limit else None
+        limits = stage.execution.limits
+        timed = working and (limits.max_active_duration or limits.deadline)
+        timer = asyncio.create_task(self._stop_in_time(stage, stage.loop.time())) if timed else None
         heartbeat = self._heartbeats.get(stage.loop) or Heartbeat(self._store, self._moves, self._lease_seconds)
         self._heartbeats[stage.loop] = heartbeat
         heartbeat.add(stage)
@@ -98,21 +94,31 @@ class Advancer:
         try:
             answer = await stage.run(handler)
             outcome: object = check(answer)
-        except asyncio.CancelledError as error:
-            outcome = expired[0] if expired else error
-        except Exception as error:
-            outcome = error
+        except (Exception, asyncio.CancelledError) as error:
+            answer = error if answer is None else answer
+            outcome = timer.result() if timer and timer.done() and not timer.cancelled() else error
         finally:
             if timer:
                 timer.cancel()
             if heartbeat.remove(stage):
                 del self._heartbeats[stage.loop]
-        ended = await self._store.write(partial(self._end, stage, outcome, _usage_of(answer or outcome)))
+        ended = await self._store.write(partial(self._end, stage, outcome, _usage_of(answer)))
         if caller.cancelling() > cancellations:
             raise outcome if isinstance(outcome, asyncio.CancelledError) else asyncio.CancelledError()
         if ended is None:
             raise stage.lost()
         return ended, outcome
+
+    async def _stop_in_time(self, stage: Stage, started: float) -> LimitReachedError:
+        """Stop work whose time has run out, by the limits as they then stand: they may be raised meanwhile."""
+        execution, limits, waited_out = stage.execution, stage.execution.limits, None
+        while (time_limit := _time_limit(execution, limits)) != waited_out:
+            waited_out = time_limit
+            await asyncio.sleep(started + time_limit[0] - stage.loop.time())
+            with suppress(StoreError):
+                limits = (await self._store.read(partial(tables.find, id=execution.id)) or execution).limits
+        stage.stop()
+        return LimitReachedError(time_limit[1])
 
     def _end(self, stage: Stage, outcome: object, usage: Usage, tx: Tx) -> Execution | None:
         """Charge what has not been reported and, if the lease still holds, store the outcome."""
@@ -121,14 +127,18 @@ class Advancer:
         if held:
             for write in stage.last_words:
                 write(tx)
+            if isinstance(outcome, BaseException):  # It may have left a hold open, which others would wait for.
+                moves.hooks.released(tx, began)
         execution = tables.find(tx, began.id)
         if execution is None:
             return None
         assert began.current_attempt is not None
         before = began.current_attempt.before if began.phase is Phase.WORK else began.accounting
         used = execution.accounting
+        # Once the lease is lost, the execution's usage also holds that of the runner that took over.
+        charged = used.usage if held else began.accounting.usage + stage.reported
         turns = max(0, outcome.turns - (used.turns - before.turns)) if isinstance(outcome, WorkResult) else 0
-        unreported = usage.beyond(used.usage.beyond(before.usage)) if usage else usage
+        unreported = usage.beyond(charged.beyond(before.usage)) if usage else usage
         if unreported or turns:
             moves.charge(execution, unreported, turns)
             execution = tables.load(tx, began.id)
@@ -177,11 +187,8 @@ def _decide(stage: Stage, handlers: Handlers) -> Callable[[], Any]:
     return partial(call, getattr(controller, "decide", controller), request)
 
 
-def _time_limit(execution: Execution) -> tuple[float, str] | None:
-    """The seconds until time runs out for a stage that has just begun, and the reason to give then."""
-    limits = execution.limits
-    if limits.max_active_duration is None and limits.deadline is None:
-        return None
+def _time_limit(execution: Execution, limits: Limits) -> tuple[float, str]:
+    """The seconds from a stage's start until its time runs out, and the reason to give then."""
     left = limits.remaining(execution.accounting, execution.updated_at)
     times = {"max_active_duration": left.active_duration, "deadline": left.until_deadline}
     return min(
@@ -198,6 +205,6 @@ def _usage_of(outcome: object) -> Usage:
         return NO_USAGE
     try:
         check_usage(usage)
-    except ValueError:
+    except (TypeError, ValueError):
         return NO_USAGE
     return usage

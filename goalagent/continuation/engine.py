@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from goalagent.base.calls import call
+from goalagent.base.clock import Clock
 from goalagent.base.errors import ConflictError, InvalidValueError, StateError
-from goalagent.base.values import Json, check_count, check_id, check_positive, check_reason, copy_payload
+from goalagent.base.values import MAX_AMOUNT, Json, check_count, check_id, check_positive, check_reason, copy_payload
 from goalagent.continuation import tables
 from goalagent.continuation.advancing import Advancer
 from goalagent.continuation.handlers import Action, Decision, Handlers
@@ -30,8 +31,11 @@ from goalagent.continuation.records import (
     Signal,
     Status,
     Target,
+    as_member,
+    check_kind,
+    in_utc,
 )
-from goalagent.store.store import Store
+from goalagent.store.store import StoreLike, as_store
 from goalagent.store.transaction import Tx
 
 T = TypeVar("T")
@@ -82,19 +86,22 @@ class Engine:
 
     def __init__(
         self,
-        store: Store,
+        store: StoreLike,
         *,
-        clock: Callable[[], datetime] = utc_now,
+        clock: Clock | Callable[[], datetime] = utc_now,
         new_id: Callable[[], str] = random_id,
         lease_seconds: float = LEASE_SECONDS,
         hooks: Hooks | None = None,
         on_change: Callable[[Execution], None] | None = None,
     ) -> None:
-        check_positive(lease_seconds, "lease_seconds")
-        self.store, self.clock, self.new_id, self.lease_seconds = store, clock, new_id, lease_seconds
+        check_positive(lease_seconds or 0, "lease_seconds")
+        now = clock.now if isinstance(clock, Clock) else clock
+        self.store, self.lease_seconds = as_store(store), lease_seconds
+        self.clock: Callable[[], datetime] = now if now is utc_now else lambda: in_utc(now(), "the clock's time")
+        self.new_id: Callable[[], str] = lambda: check_id(new_id())
         hooks = hooks or Hooks()
-        self.moves: Callable[[Tx], Moves] = lambda tx: Moves(tx, clock(), hooks, on_change)
-        self._advancer = Advancer(store, self.moves, new_id, lease_seconds)
+        self.moves: Callable[[Tx], Moves] = lambda tx: Moves(tx, self.clock(), hooks, on_change)
+        self._advancer = Advancer(self.store, self.moves, self.new_id, lease_seconds)
 
     async def create(
         self,
@@ -110,12 +117,15 @@ class Engine:
         pool: str | None = None,
     ) -> Execution:
         """Raises `AlreadyExistsError` for an id in use, and `NotFoundError` for a pool that does not exist."""
-        new_id = check_id(self.new_id() if id is None else id)
+        new_id = self.new_id() if id is None else check_id(id)
         limits, grant = limits or Limits(), grant or Grant()
-        kinds = (target, Target), (worker, HandlerRef), (controller, HandlerRef), (limits, Limits), (grant, Grant)
-        for value, kind in kinds:
-            if not isinstance(value, kind):
-                raise InvalidValueError(f"expected a {kind.__name__}, not {value!r:.80}")
+        check_kind(target, Target, "target")
+        check_kind(worker, HandlerRef, "worker")
+        check_kind(controller, HandlerRef, "controller")
+        check_kind(limits, Limits, "limits")
+        check_kind(grant, Grant, "grant")
+        if pool is not None:
+            check_id(pool)
         state, input = copy_payload(controller_state, "the controller's state"), copy_payload(input, "the input")
         return await self.store.write(
             lambda tx: self.moves(tx).create(new_id, target, worker, controller, state, input, limits, grant, pool=pool)
@@ -125,11 +135,13 @@ class Engine:
         return await self.store.read(lambda tx: tables.load(tx, id))
 
     async def list(
-        self, *, status: Status | None = None, parent_id: str | None = None, limit: int = 1000
+        self, *, status: Status | None = None, parent_id: str | None = None, limit: int | None = None
     ) -> builtins.list[Execution]:
         """Newest first."""
-        wanted = Status(status) if status else None
-        return await self.store.read(lambda tx: tables.select(tx, wanted, parent_id, limit), large=True)
+        check_count(limit, "limit")
+        wanted = None if status is None else as_member(Status, status, "a status")
+        parent = parent_id and check_id(parent_id)
+        return await self.store.read(lambda tx: tables.select(tx, wanted, parent, limit or MAX_AMOUNT), large=True)
 
     async def history(self, id: str) -> builtins.list[HistoryEntry]:
         return await self.store.read(lambda tx: tables.history(tx, id))
@@ -140,7 +152,8 @@ class Engine:
 
     async def step(self, id: str, revision: int, handlers: Handlers) -> tuple[Execution, object]:
         """`advance`, also giving what the last handler returned or raised."""
-        check_count(revision, "revision")
+        check_kind(revision, int, "revision")
+        check_kind(handlers, Handlers, "handlers")
         execution, outcome = await self._advancer.run_stage(id, revision, handlers)
         if execution.status is Status.READY and execution.phase is Phase.DECISION:
             try:
@@ -158,6 +171,7 @@ class Engine:
         gate: Callable[[Execution], Any] | None = None,
     ) -> Driven:
         """Advance repeatedly. `gate` is asked before each advance."""
+        check_kind(revision, int, "revision")
         check_count(max_advances, "max_advances")
         execution = await self.get(id)
         if execution.revision != revision:
@@ -178,6 +192,7 @@ class Engine:
 
     async def control(self, id: str, move: Callable[[Moves, Execution], T], revision: int | None = None) -> T:
         """Apply `move` to an execution, in one transaction."""
+        check_count(revision, "revision", least=0)
 
         def apply(tx: Tx) -> T:
             moves = self.moves(tx)
@@ -221,6 +236,7 @@ class Engine:
 
     async def signal(self, id: str, signal: Signal, revision: int | None = None) -> Execution:
         """Store a signal, once for each signal id. It wakes the execution now or when that waits for its key."""
+        check_kind(signal, Signal, "signal")
         signal = replace(signal, payload=copy_payload(signal.payload, "the signal's payload"))
 
         def deliver(moves: Moves, execution: Execution) -> Execution:
@@ -252,6 +268,9 @@ class Engine:
 
     async def recover(self, root_id: str | None = None) -> builtins.list[Execution]:
         """Reclaim the stages, of one tree or of all, whose lease has expired or whose holder is dead."""
+
+        if root_id is not None:
+            check_id(root_id)
 
         def abandoned(tx: Tx) -> builtins.list[str]:
             return [lease.id for lease in tables.leases(tx, root_id) if self.moves(tx).is_abandoned(lease)]

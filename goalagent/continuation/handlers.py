@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol
 
 from goalagent.base.errors import InvalidValueError
 from goalagent.base.usage import NO_USAGE, Usage
@@ -20,12 +20,12 @@ from goalagent.continuation.records import (
     Target,
     Wait,
     WorkResult,
+    as_member,
+    check_kind,
 )
 
 if TYPE_CHECKING:
     from goalagent.continuation.stages import Stage
-
-E = TypeVar("E", bound=StrEnum)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ class WorkRequest:
     async def report_usage(self, usage: Usage, turns: int = 0) -> None:
         """Add what was spent since the last report. It is charged even where `LeaseLostError` is raised."""
         check_usage(usage)
-        check_count(turns, "turns", least=0)
+        _check_turns(turns)
         await self.stage.report_usage(usage, turns)
 
 
@@ -123,17 +123,24 @@ class Handlers:
     controller_ref: HandlerRef
     controller: Decider | Callable[[DecisionRequest], Decision | Awaitable[Decision]]
 
+    def __post_init__(self) -> None:
+        for name, ref, code, method in (
+            ("worker", self.worker_ref, self.worker, "run"),
+            ("controller", self.controller_ref, self.controller, "decide"),
+        ):
+            check_kind(ref, HandlerRef, f"{name}_ref")
+            if not callable(getattr(code, method, code)):
+                raise InvalidValueError(f"a {name} is a function, or has a {method} method; {code!r:.80} is neither")
 
-def as_member(kind: type[E], value: Any, name: str) -> E:
-    try:
-        return kind(value)
-    except ValueError:
-        raise InvalidValueError(f"{name} is one of {', '.join(kind)}, not {value!r:.80}") from None
+
+def _check_turns(turns: int) -> None:
+    check_kind(turns, int, "turns")
+    check_count(turns, "turns", least=0)
 
 
 def _copy_block(block: Block | None) -> Block | None:
-    if block is not None and not isinstance(block, Block):
-        raise InvalidValueError(f"block must be a Block, not {block!r:.80}")
+    if block is not None:
+        check_kind(block, Block, "block")
     return block and Block(block.kind, copy_payload(block.data, "the block's data"))
 
 
@@ -141,13 +148,15 @@ def checked_work(result: object) -> WorkResult | Park:
     """A private, valid copy of a worker's answer."""
     if isinstance(result, Park):
         check_reason(result.reason)
+        if result.wait is not None:
+            check_kind(result.wait, Wait, "wait")
         if result.wait and result.block:
             raise InvalidValueError("a worker parks on a wait or on a block, not on both")
         return replace(result, block=_copy_block(result.block))
     if not isinstance(result, WorkResult):
         raise InvalidValueError(f"a worker must return a WorkResult, not {result!r:.80}")
     check_usage(result.usage)
-    check_count(result.turns, "turns", least=0)
+    _check_turns(result.turns)
     progress = as_member(Progress, result.progress, "progress")
     return WorkResult(copy_payload(result.value, "the work's value"), result.turns, result.usage, progress)
 

@@ -41,8 +41,12 @@ class Hooks:
     def charged(self, tx: Tx, execution: Execution, usage: Usage) -> None:
         """A handler has reported usage."""
 
+    def out_of_budget(self, tx: Tx, execution: Execution) -> str | None:
+        """The reason to start no more work, if a budget that the execution shares is used up."""
+        return None
+
     def released(self, tx: Tx, execution: Execution) -> None:
-        """A stage has been taken from its holder, who can no longer account for anything."""
+        """A stage has failed or been taken away, so its handler can no longer account for anything."""
 
     def ended(self, tx: Tx, execution: Execution) -> None:
         """The execution has become terminal. This happens exactly once."""
@@ -198,7 +202,10 @@ class Moves:
     def _resume_descendant(self, child: Execution) -> Execution:
         if child.status is Status.PAUSE_REQUESTED:
             raise StateError("resume", child.status, child.phase, f"{child.id} has not stopped yet")
-        return self.resume(child) if child.status is Status.PAUSED else child
+        if child.status is Status.PAUSED:
+            return self.resume(child)
+        self._reach_children(child, self._resume_descendant)
+        return child
 
     def cancel(self, execution: Execution, reason: str) -> Execution:
         if execution.status in (Status.CANCELLED, Status.CANCEL_REQUESTED):
@@ -226,7 +233,8 @@ class Moves:
         """Limits stop work, never judging."""
         if execution.phase is Phase.DECISION:
             return None
-        return limits.used_up(execution.accounting, self.now, mid_attempt=execution.current_attempt is not None)
+        limit = limits.used_up(execution.accounting, self.now, mid_attempt=execution.current_attempt is not None)
+        return limit or self.hooks.out_of_budget(self.tx, execution)
 
     def is_abandoned(self, lease: tables.Lease) -> bool:
         return lease.expires_at <= self.now.timestamp() or holders.is_dead(lease.holder)

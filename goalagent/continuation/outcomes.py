@@ -53,7 +53,7 @@ def _decide(moves: Moves, execution: Execution, decision: Decision, seconds: flo
     if decision.action is Action.CONTINUE:
         used = execution.accounting
         used = replace(used, active_duration=used.active_duration + timedelta(seconds=seconds))
-        if limit := execution.limits.used_up(used, moves.now):
+        if limit := execution.limits.used_up(used, moves.now) or moves.hooks.out_of_budget(moves.tx, execution):
             event = "limit"
             changes["reason"] = as_reason(
                 f"{limit}; the last decision: {decision.reason}" if decision.reason else limit

@@ -1,13 +1,16 @@
 """What is stored about an execution."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeVar
 
 from goalagent.base.errors import InvalidValueError
 from goalagent.base.usage import NO_USAGE, Usage
 from goalagent.base.values import Json, check_count, check_label, check_positive
+
+E = TypeVar("E", bound=StrEnum)
 
 
 class Status(StrEnum):
@@ -44,7 +47,34 @@ class Progress(StrEnum):
     UNCHANGED = "unchanged"
 
 
-def _in_utc(moment: datetime, name: str) -> datetime:
+def as_member(kind: type[E], value: Any, name: str) -> E:
+    try:
+        return kind(value)
+    except ValueError:
+        raise InvalidValueError(f"{name} is one of {', '.join(kind)}, not {value!r:.80}") from None
+
+
+def check_kind(value: object, kind: type, name: str) -> None:
+    if not isinstance(value, kind):
+        raise InvalidValueError(f"{name} must be of type {kind.__name__}, not {value!r:.80}")
+
+
+def as_names(names: Iterable[str], name: str) -> frozenset[str]:
+    """The set of action names in any collection of them."""
+    if isinstance(names, Iterable) and not isinstance(names, str):
+        names = list(names)
+        if all(isinstance(each, str) for each in names):
+            return frozenset(names)
+    raise InvalidValueError(f"{name} must be a set or list of names, not {names!r:.80}")
+
+
+def _check_signal_label(value: str, name: str) -> None:
+    check_label(value, name)
+    if "\0" in value:  # PostgreSQL cannot store one.
+        raise InvalidValueError(f"{name} cannot hold a NUL character")
+
+
+def in_utc(moment: datetime, name: str) -> datetime:
     if not isinstance(moment, datetime) or moment.tzinfo is None:
         raise InvalidValueError(f"{name} must be a datetime with a time zone, not {moment!r}")
     return moment.astimezone(UTC)
@@ -74,40 +104,39 @@ class Target:
         check_label(self.id, "a target's id")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, init=False)
 class Grant:
     """The actions that a goal may take. The empty default allows nothing.
 
-    `hand_on` is what its children may be given, where that differs from `actions`. `None` in `actions` is
-    everything: make that with `Grant.all()`.
+    `hand_on` is what its children may be given, where that differs from `actions`. Only `Grant.all()` allows
+    everything, and its `actions` is `None`.
     """
 
     actions: frozenset[str] | None = frozenset()
     hand_on: frozenset[str] | None = None
 
-    def __post_init__(self) -> None:
-        for name in ("actions", "hand_on"):
-            names = getattr(self, name)
-            if isinstance(names, str):
-                raise InvalidValueError(f"a grant's {name} is a set of names, not the text {names!r}")
-            if names is not None and type(names) is not frozenset:
-                object.__setattr__(self, name, frozenset(names))
+    def __init__(self, actions: Iterable[str] = (), hand_on: Iterable[str] | None = None) -> None:
+        object.__setattr__(self, "actions", as_names(actions, "a grant's actions (for everything, use Grant.all())"))
+        object.__setattr__(self, "hand_on", None if hand_on is None else as_names(hand_on, "a grant's hand_on"))
 
     @classmethod
     def all(cls) -> "Grant":
-        return cls(None)
+        grant = cls()
+        object.__setattr__(grant, "actions", None)
+        return grant
 
     def allows(self, action: str) -> bool:
         return self.actions is None or action in self.actions
 
     __contains__ = allows
 
-    def narrow(self, requested: frozenset[str] | None) -> "Grant":
+    def narrow(self, requested: Iterable[str] | None) -> "Grant":
         """A child's grant: what it asks for (`None` is all), within what this one may hand on."""
         available = self.actions if self.hand_on is None else self.hand_on
-        if requested is None or available is None:
-            return Grant(available if requested is None else requested)
-        return Grant(requested & available)
+        if requested is None:
+            return Grant.all() if available is None else Grant(available)
+        names = as_names(requested, "the requested actions")
+        return Grant(names if available is None else names & available)
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,9 +156,11 @@ class Wait:
         if self.not_before is None and self.signal_key is None and not self.children_below:
             raise InvalidValueError("a wait needs a time (not_before) or a signal_key")
         if self.not_before is not None:
-            object.__setattr__(self, "not_before", _in_utc(self.not_before, "not_before"))
+            object.__setattr__(self, "not_before", in_utc(self.not_before, "not_before"))
         if self.signal_key is not None:
-            check_label(self.signal_key, "a signal's key")
+            _check_signal_label(self.signal_key, "a signal's key")
+        check_count(self.children_below, "children_below")
+        object.__setattr__(self, "phase", as_member(Phase, self.phase, "a phase"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,8 +181,8 @@ class Signal:
     payload: Json = None
 
     def __post_init__(self) -> None:
-        check_label(self.id, "a signal's id")
-        check_label(self.key, "a signal's key")
+        _check_signal_label(self.id, "a signal's id")
+        _check_signal_label(self.key, "a signal's key")
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,7 +237,7 @@ class Limits:
         if duration is not None and not (isinstance(duration, timedelta) and duration > timedelta()):
             raise InvalidValueError(f"max_active_duration must be a positive timedelta, not {duration!r}")
         if self.deadline is not None:
-            object.__setattr__(self, "deadline", _in_utc(self.deadline, "the deadline"))
+            object.__setattr__(self, "deadline", in_utc(self.deadline, "the deadline"))
         if not any(self._ceilings()):
             raise InvalidValueError("at least one limit must be set")
 

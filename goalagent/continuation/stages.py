@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from goalagent.base.errors import LeaseLostError, StoreError
-from goalagent.base.usage import Usage
+from goalagent.base.usage import NO_USAGE, Usage
 from goalagent.base.values import Json
 from goalagent.continuation import holders, tables
 from goalagent.continuation.moves import Moves
@@ -31,6 +32,8 @@ class Stage:
         self.holder = holders.begin(self.stop_soon)
         self.fence = 0
         self.stopped = False
+        self.reported = NO_USAGE
+        """What has been charged through this stage."""
         self.last_words: list[Callable[[Tx], None]] = []
         """Run inside the transaction that ends the stage, if it still holds the lease."""
         self._task: asyncio.Future[Any] | None = None
@@ -84,10 +87,14 @@ class Stage:
     async def save_checkpoint(self, value: Json) -> None:
         await self.write(lambda tx: tables.save_checkpoint(tx, self.execution.id, value))
 
+    def note_charged(self, usage: Usage) -> None:
+        self.reported += usage
+
     async def report_usage(self, usage: Usage, turns: int) -> None:
         def charge(tx: Tx) -> bool:
             held = self.holds(tx)
             self.moves(tx).charge(self.execution, usage, turns)
+            tx.after_commit(partial(self.note_charged, usage))
             return held
 
         if not await self.store.write(charge):

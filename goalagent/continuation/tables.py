@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from goalagent.base.errors import AlreadyExistsError, NotFoundError, StoreError
+from goalagent.base.errors import AlreadyExistsError, InvalidValueError, NotFoundError, StoreError
 from goalagent.base.usage import Usage
 from goalagent.base.values import Json, encode, to_nanodollars
 from goalagent.continuation.records import TERMINAL, Accounting, Execution, HistoryEntry, Signal, Status
@@ -41,13 +41,21 @@ def _execution(row: Any) -> Execution:
     return execution
 
 
+def could_be_id(id: str) -> bool:
+    """Text that no id can be is kept from the database, which may not accept it."""
+    if not isinstance(id, str):
+        raise InvalidValueError(f"an id is text, not {type(id).__name__}")
+    return id.isascii() and id.isprintable()
+
+
 def lock(tx: Tx, id: str) -> None:
     """Writers of one tree take turns."""
-    tx.lock_found("SELECT root_id FROM executions WHERE id = ?", (id,))
+    if could_be_id(id):
+        tx.lock_found("SELECT root_id FROM executions WHERE id = ?", (id,))
 
 
 def find(tx: Tx, id: str) -> Execution | None:
-    row = tx.execute(f"{_SELECT} WHERE id = ?", (id,)).fetchone() if id.isascii() and id.isprintable() else None
+    row = tx.execute(f"{_SELECT} WHERE id = ?", (id,)).fetchone() if could_be_id(id) else None
     return None if row is None else _execution(row)
 
 
@@ -105,8 +113,13 @@ def count_stopping(tx: Tx, root_id: str) -> int:
 
 
 def count_open_descendants(tx: Tx, root: str) -> int:
-    """Of a root that is itself open."""
-    return int(tx.execute("SELECT COUNT(*) - 1 FROM executions WHERE root_id = ? AND open = 1", (root,)).fetchone()[0])
+    return int(tx.execute("SELECT open_descendants FROM tallies WHERE id = ?", (root,)).fetchone()[0])
+
+
+def _count_descendant(tx: Tx, execution: Execution, change: int) -> None:
+    if execution.parent_id:
+        query = "UPDATE tallies SET open_descendants = open_descendants + ? WHERE id = ?"
+        tx.execute(query, (change, execution.root_id))
 
 
 def status_of(tx: Tx, id: str) -> Status | None:
@@ -133,6 +146,7 @@ def insert(tx: Tx, new: Execution) -> None:
     if not added.rowcount:
         raise AlreadyExistsError(f"the id {new.id!r} is in use; choose another")
     tx.execute("INSERT INTO tallies (id) VALUES (?)", (new.id,))
+    _count_descendant(tx, new, 1)
     _add_history(tx, None, new, "create", new.reason)
 
 
@@ -145,6 +159,8 @@ def update(tx: Tx, old: Execution, new: Execution, cause: str, note: str) -> Non
         f"UPDATE executions SET status = ?, wake_at = ?, record = ?{closing} WHERE id = ?",
         (new.status.value, wake_at, encode(new), new.id),
     )
+    if closing:
+        _count_descendant(tx, new, -1)
     _add_history(tx, old.status, new, cause, note)
 
 
@@ -253,9 +269,10 @@ def clear_checkpoint(tx: Tx, id: str) -> None:
 
 def add_signal(tx: Tx, id: str, signal: Signal) -> None:
     tx.execute(
-        "INSERT INTO signals VALUES (?, ?, (SELECT COUNT(*) FROM signals WHERE id = ?), ?, ?, 0) "
+        "INSERT INTO signals VALUES (?, ?, "
+        "(SELECT COALESCE(MAX(position), 0) + 1 FROM signals WHERE id = ? AND key = ? AND used = 0), ?, ?, 0) "
         "ON CONFLICT DO NOTHING",
-        (id, signal.id, id, signal.key, encode(signal.payload)),
+        (id, signal.id, id, signal.key, signal.key, encode(signal.payload)),
     )
 
 

@@ -9,8 +9,8 @@ from goalagent.base.errors import EvaluationError, InvalidValueError, TooLargeEr
 from goalagent.base.text import as_reason
 from goalagent.base.usage import Usage
 from goalagent.base.values import Json, check_usage
-from goalagent.continuation.handlers import Action, Decision, DecisionRequest, as_member
-from goalagent.continuation.records import Block, Phase, Wait
+from goalagent.continuation.handlers import Action, Decision, DecisionRequest, checked_decision
+from goalagent.continuation.records import Block, Phase, Wait, as_member
 from goalagent.goal.state import State, WorkInput, check_verdict_reason, decode_state
 from goalagent.goal.verdicts import (
     Evaluation,
@@ -44,7 +44,11 @@ class Controller:
         except NotYet as not_yet:
             now = request.stage.execution.updated_at if request.stage else datetime.now(UTC)
             return decide_later(not_yet, now + timedelta(seconds=NOT_YET_SECONDS))
-        return decision_for(state, checked_result(result))
+        decision = decision_for(state, checked_result(result))
+        try:
+            return checked_decision(decision)
+        except (InvalidValueError, TooLargeError) as error:
+            raise _not_valid(error, decision.usage) from error
 
 
 def evaluation_for(request: DecisionRequest, state: State, evidence: Json) -> Evaluation:
@@ -55,6 +59,10 @@ def evaluation_for(request: DecisionRequest, state: State, evidence: Json) -> Ev
 
 def decide_later(not_yet: NotYet, when: datetime) -> Decision:
     return Decision(Action.WAIT, as_reason(str(not_yet) or "not yet"), wait=Wait(when, phase=Phase.DECISION))
+
+
+def _not_valid(error: Exception, usage: Usage) -> EvaluationError:
+    return EvaluationError(f"the evaluator's verdict is not valid: {error}", usage)
 
 
 def checked_result(result: object) -> EvaluationResult:
@@ -71,7 +79,7 @@ def checked_result(result: object) -> EvaluationResult:
             if getattr(result, name) is not None:
                 raise InvalidValueError(f"a verdict of '{outcome}' cannot carry {name}")
     except (InvalidValueError, TooLargeError) as error:
-        raise EvaluationError(f"the evaluator's verdict is not valid: {error}", usage) from error
+        raise _not_valid(error, usage) from error
     return result if outcome is result.outcome else replace(result, outcome=outcome)
 
 

@@ -117,6 +117,10 @@ def give_owner(tx: Tx, id: str, owner: str) -> None:
     tx.execute("UPDATE accounts SET owner = ? WHERE id = ?", (owner, id))
 
 
+def has_owner(tx: Tx, id: str) -> bool:
+    return tx.execute("SELECT 1 FROM accounts WHERE id = ? AND owner IS NOT NULL", (id,)).fetchone() is not None
+
+
 def account(tx: Tx, id: str) -> Account:
     if (row := tx.execute(f"{_SELECT} WHERE id = ?", (id,)).fetchone()) is None:
         raise NotFoundError(f"there is no budget pool with the id {id!r:.140}")
@@ -157,6 +161,24 @@ def close_share(tx: Tx, execution: Execution) -> None:
         if (left := _reservation(tx, share)) is not None:
             _shift_reservation(tx, execution.pool, share, -left[0], -left[1])
             tx.execute("UPDATE accounts SET open = 0 WHERE id = ?", (share,))
+
+
+def reserved_by(tx: Tx, goal_id: str) -> tuple[int, int]:
+    return _reservation(tx, _share_id(goal_id)) or (0, 0)
+
+
+def used_up(tx: Tx, spender: Spender) -> str | None:
+    """The reason to stop, for the first of a spender's ceilings that spend has reached."""
+    for id in spender.scopes:
+        scope = account(tx, id)
+        whose = f"the sub-goal {goal_id}" if (goal_id := id.partition(":")[2]) else f"the pool {id}"
+        for limit, ceiling, spent, show in (
+            ("max_tokens", scope.max_tokens, scope.spent_tokens, _count),
+            ("max_cost", scope.max_cost, scope.spent_cost, dollars),
+        ):
+            if ceiling is not None and spent >= ceiling:
+                return f"{limit} ({show(ceiling)}) of {whose} is used up: {show(spent)} spent"
+    return None
 
 
 def _reservation(tx: Tx, share: str | None) -> tuple[int, int] | None:
@@ -290,6 +312,7 @@ def settle(tx: Tx, hold: Hold, usage: Usage, turns: int = 0) -> None:
             unspent = max(0, hold.drawn_tokens - usage.tokens), max(0, hold.drawn_cost - cost)
             _shift_reservation(tx, spender.scopes[0], spender.share, *unspent)
     else:
+        turns = 0  # The reply came too late to be stored.
         over_cost = max(0, to_nanodollars(usage.cost or 0) - hold.cost)
         usage = Usage(max(0, usage.tokens - hold.tokens), cost=over_cost / 1e9 or None)
         _book(tx, spender, 0, 0, usage.tokens, over_cost)

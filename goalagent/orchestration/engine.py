@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from datetime import datetime
 
+from goalagent.base.clock import Clock
 from goalagent.base.usage import Usage
 from goalagent.continuation import engine
 from goalagent.continuation.moves import Hooks
 from goalagent.continuation.records import Execution
 from goalagent.orchestration import accounts
-from goalagent.store.store import Store
+from goalagent.store.store import StoreLike
 from goalagent.store.transaction import Tx
 
 
@@ -20,6 +21,13 @@ class BudgetHooks(Hooks):
     def charged(self, tx: Tx, execution: Execution, usage: Usage) -> None:
         if usage and (spender := accounts.spender_of(tx, execution)):
             accounts.charge(tx, spender, usage)
+
+    def out_of_budget(self, tx: Tx, execution: Execution) -> str | None:
+        # An agent's own pool is left to its holds, which stop it in time and can say what the next call needs.
+        if execution.pool is None or accounts.has_owner(tx, execution.pool):
+            return None
+        spender = accounts.spender_of(tx, execution)
+        return accounts.used_up(tx, spender) if spender else None
 
     def released(self, tx: Tx, execution: Execution) -> None:
         if execution.pool is not None:
@@ -37,9 +45,9 @@ class Engine(engine.Engine):
     # The hooks hold no state, so any engine in any process releases a child, whichever spawner made it.
     def __init__(
         self,
-        store: Store,
+        store: StoreLike,
         *,
-        clock: Callable[[], datetime] = engine.utc_now,
+        clock: Clock | Callable[[], datetime] = engine.utc_now,
         new_id: Callable[[], str] = engine.random_id,
         lease_seconds: float = engine.LEASE_SECONDS,
         on_change: Callable[[Execution], None] | None = None,

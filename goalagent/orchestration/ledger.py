@@ -14,10 +14,10 @@ from goalagent.base.usage import NO_USAGE, Usage
 from goalagent.base.values import check_count, check_id, check_positive, check_usage, to_nanodollars
 from goalagent.continuation import holders, tables
 from goalagent.continuation.engine import describe_raise
-from goalagent.continuation.records import TERMINAL
+from goalagent.continuation.records import TERMINAL, check_kind
 from goalagent.orchestration import accounts
 from goalagent.orchestration.accounts import Account, BudgetExhaustedError, Busy, Hold, Need, Spender
-from goalagent.store.store import Store
+from goalagent.store.store import StoreLike, as_store
 from goalagent.store.transaction import Tx
 
 _POLL_SECONDS = 0.1  # How soon a settlement in another process or thread is noticed.
@@ -32,8 +32,10 @@ class Amount:
     cost: float = 0.0
 
     def __post_init__(self) -> None:
+        check_kind(self.tokens, int, "tokens")
         check_count(self.tokens, "tokens", least=0)
-        check_positive(self.cost or None, "cost")
+        if self.cost != 0:
+            check_positive(self.cost or 0, "cost")
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,8 +88,8 @@ class _Line:
 class Ledger:
     """Pools and holds in a store. It is safe across tasks, threads and processes."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: StoreLike) -> None:
+        self.store = as_store(store)
         self._lines: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], _Line] = WeakValueDictionary()
 
     async def create(self, id: str, *, max_tokens: int | None = None, max_cost: float | None = None) -> Pool:
@@ -100,10 +102,12 @@ class Ledger:
         return await self.get(id)
 
     async def get(self, id: str) -> Pool:
+        check_id(id)
         return pool_of(await self.store.read(lambda tx: accounts.account(tx, id)))
 
     async def top_up(self, id: str, *, max_tokens: int | None = None, max_cost: float | None = None) -> Pool:
         """Set higher ceilings. Lower ones are rejected, and what was spent stays spent."""
+        check_id(id)
         check_ceiling(max_tokens, max_cost)
         await self.store.write(lambda tx: raise_ceiling(tx, id, max_tokens, max_cost))
         return await self.get(id)
@@ -115,7 +119,7 @@ class Ledger:
         does not fit.
         """
         amount = Amount(tokens, cost)
-        spender = await self.spender(id)
+        spender = await self.spender(check_id(id))
 
         def still_open(tx: Tx) -> None:
             if spender.id:
@@ -180,15 +184,18 @@ class Ledger:
 
     async def settle(self, hold: Hold, usage: Usage | None) -> None:
         """Close a hold with what the call used, even if that is more. Unknown usage, `None`, costs the whole hold."""
+        check_kind(hold, Hold, "hold")
         check_usage(usage := hold.whole if usage is None else usage)
         await self.close(hold, usage)
 
     async def close(self, hold: Hold, usage: Usage, turns: int = 0, first: Callable[[Tx], None] | None = None) -> None:
-        """`settle`, in one transaction with `first`."""
+        """`settle`, in one transaction with `first`, which must lock the goal's tree."""
 
         def close(tx: Tx) -> None:
             if first:
                 first(tx)
+            else:
+                tables.lock(tx, hold.spender.id)  # Always the tree before the pool, or two writers could deadlock.
             accounts.settle(tx, hold, usage, turns)
             if self._lines:
                 tx.after_commit(partial(self._wake, hold.spender.scopes))

@@ -7,6 +7,8 @@ from typing import Protocol
 
 from goalagent.base.errors import InvalidValueError
 from goalagent.base.usage import NO_USAGE, Usage
+from goalagent.base.values import check_usage
+from goalagent.continuation import tables
 from goalagent.continuation.stages import Stage
 from goalagent.models.messages import Reply, Request, request_size
 from goalagent.models.model import LanguageModel, ModelError, Profile
@@ -98,7 +100,11 @@ class Meter:
 
         def write_books(tx: Tx) -> None:
             nonlocal held
-            held = self._stage is None or self._stage.holds(tx)
+            if self._stage:
+                held = self._stage.holds(tx)
+                tx.after_commit(partial(self._stage.note_charged, charged))
+            else:
+                tables.lock(tx, self._spender.id)
             if held and self._books:
                 self._books.flush(tx)
             if self._on_spend:
@@ -125,8 +131,10 @@ class Meter:
         hold = await self.hold(model.name, profile, size, request.max_tokens, spare=spare)
         if hold.output_tokens != request.max_tokens:
             request = replace(request, max_tokens=hold.output_tokens)
+        usage = None
         try:
             reply = await model.generate(request)
+            usage = priced(reply.usage, profile)
             if record:
                 record(reply)
         except ModelError as error:
@@ -134,13 +142,20 @@ class Meter:
             await self.settle(model.name, hold, usage, error=error)
             raise
         except BaseException as error:
-            await self.settle(model.name, hold, None, error=error)
+            await self.settle(model.name, hold, usage, error=error)
             raise
-        await self.settle(model.name, hold, priced(reply.usage, profile), turns=turns)
+        await self.settle(model.name, hold, usage, turns=turns)
         return reply
 
 
 def priced(usage: Usage | None, profile: Profile) -> Usage | None:
-    if usage is None or usage.cost is not None or profile.price is None:
+    """Usage with its cost. A report that cannot be true, such as a negative one, counts as unknown."""
+    if usage is None:
+        return None
+    try:
+        check_usage(usage)
+    except (TypeError, ValueError):
+        return None
+    if usage.cost is not None or profile.price is None:
         return usage
     return replace(usage, cost=profile.price.cost(usage))

@@ -1,22 +1,26 @@
 """Creating children under limits: of authority, depth, number and budget."""
 
+import asyncio
+import inspect
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
-from goalagent.base.calls import call
-from goalagent.base.errors import AlreadyExistsError, InvalidValueError, SpawnRefusedError, TooLargeError
-from goalagent.base.values import check_count, check_label, to_nanodollars
+from goalagent.base.clock import Clock
+from goalagent.base.errors import AlreadyExistsError, InvalidValueError, NotFoundError, SpawnRefusedError, TooLargeError
+from goalagent.base.values import check_count, check_label, encode, to_nanodollars
 from goalagent.continuation import tables
+from goalagent.continuation.engine import utc_now
 from goalagent.continuation.moves import Moves
-from goalagent.continuation.records import TERMINAL, Execution, Grant, HandlerRef, Limits, Status
+from goalagent.continuation.records import TERMINAL, Execution, Grant, HandlerRef, Limits, Status, as_names, check_kind
 from goalagent.goal.state import Setup, prepare
 from goalagent.orchestration import accounts, spawns
 from goalagent.orchestration.engine import Engine
 from goalagent.orchestration.ledger import Amount, Ledger
 from goalagent.orchestration.spawns import ChildResult, Spawn, SubGoal
-from goalagent.store.store import Store
+from goalagent.store.store import StoreLike, as_store
 from goalagent.store.transaction import Tx
 
 DELEGATE = "delegate_subgoal"
@@ -36,6 +40,15 @@ class AgentProfile:
     actions: frozenset[str] | None = None
     max_tokens: int | None = None
 
+    def __post_init__(self) -> None:
+        for name, ref in (("worker", self.worker), ("controller", self.controller)):
+            if ref is not None:
+                check_kind(ref, HandlerRef, name)
+        check_kind(self.limits, Limits, "limits")
+        check_count(self.max_tokens, "max_tokens")
+        if self.actions is not None:
+            object.__setattr__(self, "actions", as_names(self.actions, "actions"))
+
 
 class Spawner:
     """Turns one goal into a tree. All its state is in the store, so it is safe across tasks, processes and restarts.
@@ -47,13 +60,14 @@ class Spawner:
 
     def __init__(
         self,
-        store: Store | None = None,
+        store: StoreLike = None,
         ledger: Ledger | None = None,
         *,
         agents: Mapping[str, AgentProfile] | None = None,
         max_depth: int = 3,
         concurrency: int | None = 16,
         reservation: int | Amount | None = None,
+        clock: Clock | Callable[[], datetime] = utc_now,
     ) -> None:
         if max_depth is None:
             raise InvalidValueError("max_depth must be a whole number; 0 allows no children")
@@ -62,15 +76,22 @@ class Spawner:
         if not isinstance(reservation, Amount | None):
             check_count(reservation, "reservation")
             reservation = Amount(reservation)
-        self.store = store or (ledger.store if ledger else None)
-        self.ledger = ledger or (Ledger(store) if store else None)
+        if ledger is not None:
+            check_kind(ledger, Ledger, "ledger")
+        self.store = as_store(store) if store is not None else ledger.store if ledger else None
+        self.ledger = ledger or (Ledger(self.store) if self.store else None)
         self.agents = dict(agents or {})
         self.max_depth, self.concurrency, self.reservation = max_depth, concurrency, reservation
-        self._engine = Engine(self.store) if self.store else None
+        self._engine = Engine(self.store, clock=clock) if self.store else None
         self._enqueue: Callable[[str], Any] | None = None
 
     def set_enqueue(self, enqueue: Callable[[str], Any]) -> None:
-        """Bind the function, sync or async, that hands a child's id to whatever runs it. It may get an id twice."""
+        """Bind the function that hands a child's id to whatever runs it. It may get an id twice.
+
+        It is called on the event loop, so it can put to an `asyncio.Queue` or start a task, and must not block.
+        """
+        if not callable(enqueue):
+            raise InvalidValueError(f"enqueue must be a function of a child's id, not {enqueue!r:.80}")
         self._enqueue = enqueue
 
     @property
@@ -84,6 +105,7 @@ class Spawner:
 
         Raises `SpawnRefusedError`, leaving nothing behind, or `AlreadyExistsError` if the key made another sub-goal.
         """
+        check_kind(goal, SubGoal, "goal")
         check_label(key, "the key")
         self._bound_enqueue()
         spawn = await self.engine.control(parent_id, lambda moves, parent: self.admit(moves, parent, goal, key))
@@ -97,7 +119,9 @@ class Spawner:
 
     async def _deliver(self, id: str) -> bool:
         try:
-            await call(self._bound_enqueue(), id)
+            handed = self._bound_enqueue()(id)
+            if inspect.isawaitable(handed) and not asyncio.isfuture(handed):  # A task is the child's own run.
+                await handed
         except Exception:
             _log.warning("the child %s exists but was not enqueued; Spawner.recover delivers it", id, exc_info=True)
             return False
@@ -110,9 +134,18 @@ class Spawner:
 
     async def poll(self, ids: Iterable[str]) -> tuple[list[ChildResult], bool]:
         """One result for each id, in order, and whether all are terminal. It changes nothing."""
+        if isinstance(ids, str):
+            raise InvalidValueError(f"poll takes a list of ids, not the one id {ids!r:.140}")
         ids = list(ids)
         results = await self.engine.store.read(lambda tx: [result_of(tx, id) for id in ids], large=len(ids) > 50)
         return results, all(result.status in TERMINAL for result in results)
+
+    async def subgoal(self, id: str) -> SubGoal:
+        """What a child was asked to do. Its work input holds the condition, and not the objective."""
+        spawn = await self.engine.store.read(lambda tx: spawns.find(tx, id) if tables.could_be_id(id) else None)
+        if spawn is None:
+            raise NotFoundError(f"there is no sub-goal with the id {id!r:.140} in this store")
+        return spawn.goal
 
     def admit(
         self, moves: Moves, parent: Execution, goal: SubGoal, key: str, *, like: tuple[Limits, Grant] | None = None
@@ -169,13 +202,16 @@ class Spawner:
                     f"the objective has {len(goal.objective):,} characters and the limit is {MAX_OBJECTIVE_CHARS:,}; "
                     "shorten it"
                 )
-            if isinstance(goal.actions, str):
-                raise InvalidValueError(f"actions is a set of names, not the text {goal.actions!r}")
+            if goal.actions is not None:
+                as_names(goal.actions, "actions")
             check_count(goal.max_tokens, "max_tokens")
             setup = prepare(goal.objective if goal.condition is None else goal.condition)
+            encode((goal.objective, goal.condition, goal.actions))
+        except UnicodeEncodeError:
+            raise SpawnRefusedError("invalid_subgoal", "the sub-goal is not valid Unicode; write it again") from None
         except (InvalidValueError, TooLargeError) as error:
             raise SpawnRefusedError("invalid_subgoal", str(error)) from None
-        if goal.agent is not None and goal.agent not in self.agents:
+        if goal.agent is not None and not (isinstance(goal.agent, str) and goal.agent in self.agents):
             choices = f"choose one of {', '.join(self.agents)}, or leave it out" if self.agents else "leave it out"
             details = {"agents": list(self.agents)}
             raise SpawnRefusedError(
@@ -240,15 +276,24 @@ class Spawner:
         ):
             if ceiling is not None and (wanted or spent >= ceiling) and spent + taken + max(wanted, 1) > ceiling:
                 show: Callable[[int], str] = accounts.dollars if limit == "max_cost" else "{:,} tokens".format
-                free, retryable = max(0, ceiling - spent - taken), spent + max(wanted, 1) <= ceiling
+                kept = sum(each[limit == "max_cost"] for each in _reservations_above(tx, parent))
+                free, retryable = max(0, ceiling - spent - taken), spent + kept + max(wanted, 1) <= ceiling
+                amounts = {"requested": wanted, "available": free, "ceiling": ceiling}
                 raise SpawnRefusedError(
                     "budget_exhausted",
                     f"a child needs {show(wanted)} reserved, and {show(free)} of {show(ceiling)} are free; "
                     + ("wait for a child to finish or do this part yourself" if retryable else "do this part yourself"),
-                    {"requested": wanted, "available": free, "ceiling": ceiling, "limit": limit},
+                    {name: n / 1e9 if limit == "max_cost" else n for name, n in amounts.items()} | {"limit": limit},
                     retryable,
                 )
         return spender
+
+
+def _reservations_above(tx: Tx, parent: Execution) -> Iterator[tuple[int, int]]:
+    """What a would-be child's ancestors have reserved. No sibling's ending frees that."""
+    while parent.parent_id:
+        yield accounts.reserved_by(tx, parent.id)
+        parent = tables.load(tx, parent.parent_id)
 
 
 def _folded(text: object) -> str | None:

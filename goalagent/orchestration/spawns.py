@@ -1,13 +1,15 @@
 """Sub-goals, and the table that records which parent asked for which."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
 
 import msgspec
 
+from goalagent.base.errors import InvalidValueError
 from goalagent.base.usage import Usage
 from goalagent.base.values import Json, encode
-from goalagent.continuation.records import Execution, Status
+from goalagent.continuation.records import Execution, Status, as_names
 from goalagent.store.transaction import Tx
 
 
@@ -26,8 +28,9 @@ class SubGoal:
     max_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        if self.actions is not None and not isinstance(self.actions, frozenset | str):
-            object.__setattr__(self, "actions", frozenset(self.actions))
+        if self.actions is not None:
+            with suppress(InvalidValueError):  # The spawner refuses it, in words that a model can act on.
+                object.__setattr__(self, "actions", as_names(self.actions, "actions"))
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,13 +15,14 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE INDEX executions_by_root ON executions (root_id, open)",
         "CREATE INDEX executions_by_wake ON executions (wake_at) WHERE wake_at IS NOT NULL",
         # What changes at every step is kept apart from the record, so that a step rewrites one short row.
+        # `open_descendants` is counted for roots only.
         """CREATE TABLE tallies (
             id TEXT PRIMARY KEY {owned}, fence BIGINT NOT NULL DEFAULT 0, holder TEXT, stop INTEGER NOT NULL DEFAULT 0,
             started_at DOUBLE PRECISION, beat_at DOUBLE PRECISION, expires_at DOUBLE PRECISION,
             turns BIGINT NOT NULL DEFAULT 0, input_tokens BIGINT NOT NULL DEFAULT 0,
             output_tokens BIGINT NOT NULL DEFAULT 0, reasoning_tokens BIGINT NOT NULL DEFAULT 0,
             cached_input_tokens BIGINT NOT NULL DEFAULT 0, cache_write_tokens BIGINT NOT NULL DEFAULT 0,
-            cost BIGINT) {small}""",
+            cost BIGINT, open_descendants BIGINT NOT NULL DEFAULT 0) {small}""",
         "CREATE INDEX tallies_leased ON tallies (stop) WHERE holder IS NOT NULL",
         """CREATE TABLE history (
             id TEXT {owned}, revision BIGINT, entry TEXT NOT NULL, PRIMARY KEY (id, revision)) {small}""",
@@ -29,6 +30,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         """CREATE TABLE signals (
             id TEXT {owned}, signal_id TEXT, position BIGINT NOT NULL, key TEXT NOT NULL, payload TEXT NOT NULL,
             used INTEGER NOT NULL DEFAULT 0, PRIMARY KEY (id, signal_id)) {small}""",
+        "CREATE INDEX signals_unused ON signals (id, key, position) WHERE used = 0",
         # orchestration/: an account is a pool, or the share of one that belongs to a child with a cap or reservation.
         """CREATE TABLE accounts (
             id TEXT PRIMARY KEY, owner TEXT {owned}, pool_id TEXT NOT NULL, scopes TEXT NOT NULL,
@@ -57,6 +59,10 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
 VERSION_TABLE = "goalagent_version"
 
 
+def not_ours(name: str) -> StoreError:
+    return StoreError(f"{name} is not a goalagent store, and was left as it is; choose another")
+
+
 def is_current(tx: Tx, tables: set[str], name: str) -> bool:
     """Whether a database with these tables needs no migration. Raises `StoreError` if it is not ours, or is newer."""
     return _version(tx, tables, name) == len(MIGRATIONS)
@@ -76,9 +82,9 @@ def migrate(tx: Tx, tables: set[str], name: str, *, small: str) -> None:
 def _version(tx: Tx, tables: set[str], name: str) -> int:
     if not tables:
         return 0
-    if VERSION_TABLE not in tables:
-        raise StoreError(f"{name} is not a goalagent store, and was left as it is; choose another")
-    version: int = tx.execute(f"SELECT version FROM {VERSION_TABLE}", ()).fetchone()[0]
+    row = tx.execute(f"SELECT version FROM {VERSION_TABLE}", ()).fetchone() if VERSION_TABLE in tables else None
+    if row is None or not isinstance(version := row[0], int):
+        raise not_ours(name)
     if version > len(MIGRATIONS):
         raise StoreError(
             f"{name} was written by a newer goalagent (format {version}; this one reads up to {len(MIGRATIONS)}); "

@@ -30,6 +30,7 @@ MEMORY = ":memory:"
 LOCK_TIMEOUT_SECONDS = 60
 _QUICK_FLUSH_SECONDS = 0.003
 _LARGEST_GROUP = 64
+_CLOSE_SECONDS = 5
 
 
 class Sqlite:
@@ -37,39 +38,38 @@ class Sqlite:
         self.name = path
         self._pending: dict[asyncio.AbstractEventLoop, Pending] = {}
         self._flush_seconds = 0.0
-        self._writing = threading.Lock()
-        connections: list[sqlite3.Connection] = []
-        self.close = weakref.finalize(self, _close, connections)
+        self._writing, self._closing = threading.Lock(), threading.Event()
+        self._reading = self._writing if path == MEMORY else threading.Lock()
+        connections: list[tuple[sqlite3.Connection, threading.Lock]] = []
+        self.close = weakref.finalize(self, _close, connections, self._closing)
         try:
             if path != MEMORY:
-                _create_private(Path(path))
-            self._writer = self._reader = self._connect(connections)
-            self._reading = self._writing
+                _create_private(Path(os.path.realpath(path)))
+            self._writer = self._reader = self._connect()
+            connections.append((self._writer, self._writing))
             self._prepare()
             if path != MEMORY:
-                self._reader, self._reading = self._connect(connections), threading.Lock()
+                self._reader = self._connect()
+                connections.append((self._reader, self._reading))
         except BaseException as error:
             self.close()
             if isinstance(error, sqlite3.Error | OSError):
                 raise self._failure(error) from error
             raise
 
-    def _connect(self, opened: list[sqlite3.Connection]) -> sqlite3.Connection:
-        opened.append(
-            sqlite3.connect(self.name, timeout=LOCK_TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False)
-        )
-        return opened[-1]
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(self.name, timeout=LOCK_TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False)
 
     def _prepare(self) -> None:
         writer, tx = self._writer, Tx(self._writer.execute)
 
         def tables() -> set[str]:
-            return {name for (name,) in writer.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+            return {name for (name,) in writer.execute("SELECT name FROM sqlite_master")}
 
         current = migrations.is_current(tx, tables(), self.name)
         writer.executescript("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA busy_timeout = 0")
+        self._insist("PRAGMA journal_mode = WAL")  # A store that was restored from a backup has lost it.
         if not current:
-            self._insist("PRAGMA journal_mode = WAL")
             self._insist("BEGIN IMMEDIATE")
             migrations.migrate(tx, tables(), self.name, small="WITHOUT ROWID")
             writer.execute("COMMIT")
@@ -78,6 +78,8 @@ class Sqlite:
         """Wait for the write lock. SQLite's own waits grow so long that a busy neighbour would starve this process."""
         deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
         while not self._try(statement):
+            if self._closing.is_set():
+                raise self._closed()
             if time.monotonic() > deadline:
                 raise StoreError(f"another process has kept {self.name} locked for {LOCK_TIMEOUT_SECONDS} seconds")
             time.sleep(random.uniform(0.0005, 0.005))
@@ -91,11 +93,14 @@ class Sqlite:
             return False
         return True
 
+    def _closed(self) -> StoreError:
+        return StoreError(f"the store {self.name} has been closed")
+
     def _failure(self, error: BaseException) -> BaseException:
         if not isinstance(error, sqlite3.Error | OSError):
             return error
         if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
-            return StoreError(f"{self.name} is not a goalagent store, and was left as it is; choose another")
+            return migrations.not_ours(self.name)
         failure = StoreError(f"the store {self.name} cannot be used: {error}")
         failure.__cause__ = error
         return failure
@@ -135,6 +140,8 @@ class Sqlite:
         if not self._writing.acquire(blocking=wait):
             return None
         try:
+            if self._closing.is_set():
+                raise self._closed()
             if wait:
                 self._insist("BEGIN IMMEDIATE")
             elif not self._try("BEGIN IMMEDIATE"):
@@ -184,6 +191,8 @@ class Sqlite:
         return await in_thread(patiently)
 
     def _read(self, work: Callable[[Tx], T]) -> T:
+        if self._closing.is_set():
+            raise self._closed()
         try:
             self._reader.execute("BEGIN")
             try:
@@ -200,8 +209,18 @@ def _create_private(path: Path) -> None:
     # An existing file is not opened: closing it would drop the locks that SQLite holds for this process.
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    size = path.stat().st_size if path.is_file() else None
+    if size == 1:  # SQLite would take it for empty, and overwrite it.
+        raise migrations.not_ours(str(path))
+    if size == 0:
+        with suppress(PermissionError):  # Another user has made it, to be shared.
+            path.chmod(0o600)
 
 
-def _close(connections: list[sqlite3.Connection]) -> None:
-    for connection in reversed(connections):
-        connection.close()
+def _close(connections: "list[tuple[sqlite3.Connection, threading.Lock]]", closing: threading.Event) -> None:
+    """Let work that has begun end first: closing a connection under another thread can crash the interpreter."""
+    closing.set()
+    for connection, in_use in reversed(connections):
+        if in_use.acquire(timeout=_CLOSE_SECONDS):  # Otherwise it closes once nothing refers to it.
+            connection.close()
+            in_use.release()

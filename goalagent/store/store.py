@@ -1,6 +1,7 @@
 """The store that users name."""
 
 import os
+import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Self, TypeAlias, TypeVar
@@ -11,6 +12,8 @@ from goalagent.store.sqlite import MEMORY, Sqlite
 from goalagent.store.transaction import Database, Tx
 
 T = TypeVar("T")
+
+_MISTYPED_URL = re.compile(r"^\s*postgres(ql)?:|(^|\s)(password|host|dbname)\s*=", re.IGNORECASE)
 
 
 class Store:
@@ -23,6 +26,8 @@ class Store:
     def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
         if location is None:
             location = os.environ.get("GOALAGENT_STORE") or home() / "goals.db"
+        if not isinstance(location, str | os.PathLike):
+            raise InvalidValueError(f"a store is a Store, a file's path, :memory: or a URL, not {location!r:.80}")
         self.database = _open(os.fspath(location))
 
     @property
@@ -33,7 +38,10 @@ class Store:
     @property
     def files(self) -> tuple[str, ...]:
         """The paths that hold a SQLite store."""
-        return tuple(self.name + end for end in ("", "-wal", "-shm", "-journal")) if os.path.isabs(self.name) else ()
+        if not os.path.isabs(self.name):
+            return ()
+        paths = dict.fromkeys((self.name, os.path.realpath(self.name)))  # SQLite follows a link.
+        return tuple(path + end for path in paths for end in ("", "-wal", "-shm", "-journal"))
 
     def __repr__(self) -> str:
         return f"Store({self.name!r})"
@@ -47,6 +55,7 @@ class Store:
         return self.database.read(work, large=large)
 
     def close(self) -> None:
+        """Work that is asked for afterwards raises `StoreError`."""
         self.database.close()
 
     def __enter__(self) -> Self:
@@ -69,6 +78,8 @@ def _open(location: str) -> Database:
         from goalagent.store.postgres import Postgres
 
         return Postgres(location)
+    if not is_url and _MISTYPED_URL.search(location):  # As a file's name, its password would be shown.
+        raise InvalidValueError("a store is in PostgreSQL only when written as postgresql://USER:PASSWORD@HOST/NAME")
     if is_url or not location.strip():
         given = f"a {scheme}:// URL" if is_url else "blank"
         raise InvalidValueError(f"a store is a file's path, :memory: or a postgresql:// URL, but this one is {given}")

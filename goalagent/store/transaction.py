@@ -46,7 +46,8 @@ class Commit(asyncio.Future[Any]):
     def resolve(self, outcome: Any, tx: Tx | None) -> None:
         """`outcome` is the result of the work that committed in `tx` or, with no `tx`, its error."""
         if tx is None:
-            self.set_exception(outcome)
+            # A future cannot carry StopIteration, and its caller would wait for ever.
+            self.set_exception(RuntimeError(repr(outcome)) if isinstance(outcome, StopIteration) else outcome)
             return
         self.set_result(outcome)
         for callback in tx.callbacks:
