@@ -106,7 +106,7 @@ def next_steps(run: Run, commands: Commands) -> Iterator[Line]:
 
 def _higher_limit(run: Run, name: str) -> str:
     """Twice the limit, or more if that would not buy a few calls like the next, rounded up to two digits."""
-    wanted = 2 * (getattr(run.limits, name) or NOT_YET_SECONDS)
+    wanted: float = 2 * (getattr(run.limits, name) or NOT_YET_SECONDS)
     if found := re.search(r"next call needs \$?([\d,.]+); raise it to \$?([\d,.]+)", run.reason):
         next_call, least = (float(each.replace(",", "")) for each in found.groups())
         wanted = max(wanted, least + _CALLS_TO_SPARE * next_call)

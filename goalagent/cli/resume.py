@@ -5,10 +5,16 @@ from typing import Any
 
 import click
 
+from goalagent.base.calls import run_sync
 from goalagent.cli.inputs import STDIN, read_text
 from goalagent.cli.options import limit_options, reopen_agent
 from goalagent.cli.stores import json_option, open_goals, store_option
 from goalagent.cli.watching import Watcher
+from goalagent.orchestration.ledger import check_ceiling
+from goalagent.runtime import cluster
+from goalagent.runtime.goals import Goals
+from goalagent.runtime.opening import Resumption, as_ids
+from goalagent.runtime.planning import check_text
 from goalagent.runtime.run import Run
 
 _ALL = "all"
@@ -56,7 +62,17 @@ def command(
                         f"{run.id} is {run.status} and takes no answer; go on with goalagent run --after {run.id}"
                     )
                 return run
+            if goals.settings(run.id).detached:
+                return _hand_back(goals, run.id, **answers, **limits)
             with reopen_agent(goals, run.id) as agent:
                 return watcher.see_through(agent, partial(agent.resume, run.id, **answers, **limits))
 
         context.exit(watcher.report(go_on))
+
+
+def _hand_back(goals: Goals, id: str, message: str | None, approve: Any, deny: Any, **limits: Any) -> Run:
+    """The workers have the agent's code and its keys, so neither is needed here."""
+    check_ceiling(limits["max_tokens"], limits["max_cost"])
+    answers = check_text(message, "the message"), as_ids(approve, "approve"), as_ids(deny, "deny")
+    run_sync(cluster.hand_back(goals.store, id, Resumption(*answers, **limits)))
+    return goals.get(id)

@@ -35,6 +35,8 @@ def command(
     Exit status: 0 completed; 1 failed, cancelled or an error; 2 wrong call; 3 blocked or paused; 4 limited; 130 Ctrl-C.
     """
     options = RunOptions.gather(values)
+    if detach and (options.mcp or options.worker):
+        raise click.UsageError("workers cannot start MCP servers or a --worker command: leave out --detach")
     condition = check_condition(_read_condition(condition, condition_file, options))
     with options.open_agent() as agent:
         watcher = Watcher(agent.goals, options.store, as_json=as_json)

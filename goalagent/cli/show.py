@@ -5,12 +5,15 @@ import time
 
 import click
 
+from goalagent.base.calls import run_sync
 from goalagent.cli.details import detail_lines, diff_lines
-from goalagent.cli.endings import AT_REST, Commands
+from goalagent.cli.endings import Commands
 from goalagent.cli.exits import exit_status, report_error
 from goalagent.cli.live import progress_for
 from goalagent.cli.screen import Screen, line, print_json, print_lines
 from goalagent.cli.stores import json_option, open_goals, store_option
+from goalagent.continuation import tables
+from goalagent.runtime import runs
 from goalagent.runtime.goals import Goals
 
 _POLL_SECONDS = 0.25
@@ -42,12 +45,18 @@ def _follow(goals: Goals, id: str) -> int:
         with progress_for(Screen(sys.stderr), (), priced=False) as progress:
             while True:
                 began = time.monotonic()
+                claimed = run_sync(_is_claimed(goals, id))
                 progress.catch_up(run := goals.get(id))
-                if run.status.terminal or run.status in AT_REST:
+                if run.status.terminal or not claimed:
                     return exit_status(run.status)
                 time.sleep(max(_POLL_SECONDS, 4 * (time.monotonic() - began)))  # A large tree is slow to read.
     except KeyboardInterrupt as interrupt:
         return report_error(interrupt)
+
+
+async def _is_claimed(goals: Goals, id: str) -> bool:
+    """A status alone cannot tell: workers wake a goal that was interrupted when one of them died."""
+    return await goals.store.read(lambda tx: runs.load(tx, tables.load(tx, id).root_id).claimed)
 
 
 def _print_diff(diff: str) -> None:

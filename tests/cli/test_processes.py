@@ -102,3 +102,18 @@ def test_the_live_view_is_bounded_and_a_closed_terminal_loses_nothing(cli, serve
     assert terminal.process.wait(60) == 129
     server.script("Done.")
     assert cli("resume", "g").status == 0
+
+
+def test_a_detached_run_is_followed_and_resumed_without_its_password_in_sight(cli, server, postgres_url):
+    reads_and_proves(server)
+    store = ["--store", f"{postgres_url}{'&' if '?' in postgres_url else '?'}password=hunter2"]
+    submitted = cli("run", "a.txt greets", "--id", "g", "--detach", "--max-tokens", "1k", *store)
+    assert (submitted.status, submitted.out) == (0, "g\n")
+    cli.start("worker", *store)
+    limited = cli(*submitted.offered("Follow"))
+    assert limited.status == 4
+    resumed = cli(*limited.offered("Go on"))
+    assert resumed.status == 0
+    followed = cli("show", "g", "--follow", "--json", *store)
+    assert (followed.status, followed.json["output"]) == (0, "It says hello.")
+    assert not any("hunter2" in each.out + each.err for each in (submitted, limited, resumed, followed))

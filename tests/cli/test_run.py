@@ -214,6 +214,8 @@ def test_files_give_the_same_run_however_they_were_saved(cli, server, folder, sa
         (["x", "--approve", "wirte_file"], "wirte_file"),
         (["x", "--allow", "all"], "shell"),
         (["x", "--worker", "cat", "--read-only"], "read-only"),
+        (["x", "--detach"], "PostgreSQL"),
+        (["x", "--detach", "--worker", "cat"], "--detach"),
         (["x", "--max-token", "1"], "--max-tokens"),
     ],
 )
