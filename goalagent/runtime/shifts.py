@@ -23,6 +23,8 @@ async def begin(settings: Settings) -> tuple[Shift, ...]:
     shifts = settings.shifts
     if settings.workspace is None or not may_write(settings) or (shifts and shifts[-1].end is None):
         return shifts
+    if shifts and (last := shifts[-1].end) and not await settings.workspace.changes(last):
+        return (*shifts, Shift(last))
     return (*shifts, Shift(await settings.workspace.snapshot(shifts[0].start if shifts else None)))
 
 
