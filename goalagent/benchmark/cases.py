@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
 from typing import TypeAlias
+from unicodedata import normalize
 
 from goalagent.base.errors import InvalidValueError, TooLargeError
 from goalagent.base.text import scrub
@@ -159,4 +160,4 @@ def read_label(value: Json) -> str | None:
 def _name(value: Json, field: str) -> str:
     if not isinstance(value, str | int | float | None):
         raise InvalidValueError(f"`{field}` must be text or a number, not {value!r:.60}")
-    return "" if value is None else scrub(str(value).strip())
+    return "" if value is None else normalize("NFC", scrub(str(value).strip()))

@@ -77,7 +77,7 @@ def _matrix(confusion: dict[str, dict[str, int]]) -> Html:
         kind = "" if not count else "silent" if outcome == NO_VERDICT else "right" if right else "wrong"
         return tag("td", f"{count:,}", class_=kind)
 
-    head = tag("tr", tag("th", "Expected ↓ Verdict →"), *(tag("th", each.replace("_", " ")) for each in OUTCOMES))
+    head = tag("tr", tag("th", "Expected\xa0↓ Verdict\xa0→"), *(tag("th", each.replace("_", " ")) for each in OUTCOMES))
     rows = [
         tag("tr", tag("th", label), *(cell(label, *each) for each in counts.items()))
         for label, counts in confusion.items()

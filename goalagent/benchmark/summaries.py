@@ -70,7 +70,8 @@ def summarise_results(results: Results) -> list[Block]:
     if not results:
         return blocks
     table = [(one_line(name, 40), f"{each.cases:,}", *_rates(each)) for name, each in rows]
-    blocks += [Table(("Source", "Cases", *_RATES), table), _INTERVALS]
+    end = None if scores.no_verdict else -1  # Without a last column of zeros, it fits in 80 characters.
+    blocks += [Table(("Source", "Cases", *_RATES)[:end], [row[:end] for row in table]), _INTERVALS]
     if silent := next(results.without_verdict(), None):
         blocks.append(f"The first case with no verdict is {one_line(silent.id, 80)}: {one_line(silent.reason)}")
     if usage:
@@ -133,7 +134,7 @@ def _advice(comparison: "Comparison") -> list[str]:
         needs = (each.more_unfinished, each.more_finished)
         if each.more_cases is None:
             short = (name for name, need in zip(("false completions", "recall"), needs, strict=True) if need is None)
-            advice.append(f"{one_line(each.judge)} misses on {' and '.join(short)}; more such cases would not help.")
+            advice.append(f"{one_line(each.judge)} misses on {' and '.join(short)}, at the rates seen so far.")
         elif each.more_cases:
             advice.append(
                 f"{one_line(each.judge)} needs {each.more_cases:,} more cases if its rates hold: "
