@@ -1,34 +1,45 @@
 """Someone else's agent as the worker. It runs its own loop, and reports to a `Session`."""
 
 import asyncio
-import json
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from hashlib import blake2b
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
+
+from msgspec import structs
 
 from goalagent.agent.assignment import Assignment
 from goalagent.agent.delegation import delegate_tool
-from goalagent.agent.entries import Kept, Returned, Said, Told
+from goalagent.agent.entries import Moved, Returned, Said, Told
 from goalagent.agent.events import ToolFinished, ToolStarted
 from goalagent.agent.loop import MAX_IDLE_TURNS, answer_problem, clean_calls
+from goalagent.agent.session_records import SessionRecords
 from goalagent.agent.turn import MAX_RESULT_CHARS
-from goalagent.base.errors import GoalAgentError, LeaseLostError, LimitReachedError, ToolError
+from goalagent.base.errors import GoalAgentError, ToolError, describe
 from goalagent.base.prompts import prompt
-from goalagent.base.text import clip, one_line, scrub
+from goalagent.base.text import clip, scrub
 from goalagent.base.usage import Usage
 from goalagent.base.values import Json, encode, json_copy
 from goalagent.continuation.handlers import Park
 from goalagent.continuation.records import Wait, WorkResult
-from goalagent.goal.evidence import USER_MESSAGE
 from goalagent.models.messages import AssistantMessage, ToolCall, ToolSpec, UserMessage
 from goalagent.models.model import Profile
+from goalagent.models.replies import parse_arguments
 from goalagent.orchestration.accounts import Hold
 from goalagent.orchestration.spawner import DELEGATE
 from goalagent.orchestration.spawns import child_id
 
-_RECALLED_CALLS = 50
+T = TypeVar("T")
+
+UNLISTED = "unlisted_tools"
+"""A worker that names this among its tools is granted, with it, those that it only finds as it runs."""
+
+_SAVE_SECONDS = 0.05  # A result waits this long for a hold whose commit it can share.
+_UNWIND_SECONDS = 60
+_NO_WORDS = "(no answer)"
 
 
 @runtime_checkable
@@ -55,23 +66,35 @@ class Session:
         """`subtree_rests` waits until a child has ended (false) or cannot go on (true)."""
         self._job, self._journal, self._talk = assignment, assignment.journal, assignment.journal.talk
         self._subtree_rests = subtree_rests
+        self._records = SessionRecords(self._journal)
         self._turns_left = assignment.request.remaining.turns
+        self._idle_turns = 0
+        self._survey: str | None = None
         self._delegations: Counter[str] = Counter()
+        self._listed: Collection[str] = ()
+        self._announced: list[ToolCall] = []
+        self._running: dict[str, asyncio.Event] = {}
+        self._has_unsaved_result = False
+        self._saver: asyncio.Task[None] | None = None
         self._stop: Park | WorkResult | Exception | None = None
+        self._ended = False
         self.loop = asyncio.get_running_loop()
         self.goal_id, self.grant = assignment.request.execution_id, assignment.request.grant
         self.context, self.workspace = json_copy(assignment.context), assignment.workspace
+        self.instructions, self.needs_price = assignment.kit.system, assignment.meter._needs_price
         self.message = ""
-        """What to tell the agent: the goal at first, and later the feedback."""
+        """What to tell the agent: the goal at first, and later the feedback. Blank if what it kept has it all."""
 
     @property
     def kept(self) -> list[Json]:
         """All that `keep` has been given for this goal, in any process."""
-        return self._talk.kept
+        return self._records.own
 
     def keep(self, value: Json) -> None:
-        """Store what is new in the agent's own conversation, for later attempts."""
-        self._journal.add(Kept(json.loads(scrub(json.dumps(value, ensure_ascii=False)))))
+        """Store what is new in the agent's own conversation, which then holds every message and result so far."""
+        if self._stop is None:  # After a stop, a framework fills in results for calls that were not made.
+            self._withdraw_announced()
+            self._records.keep(value)
 
     @property
     def transcript(self) -> list[UserMessage | AssistantMessage]:
@@ -84,113 +107,261 @@ class Session:
         """`delegate_subgoal`, if this goal is offered it."""
         return next((spec for spec in self._job.kit.offered if spec.name == DELEGATE), None)
 
+    @property
+    def in_tool(self) -> bool:
+        """Whether a tool is running. A model call made meanwhile is the tool's, and no turn of the agent's."""
+        return bool(self._running)
+
+    def offers(self, name: str) -> bool:
+        """Whether the goal may call this tool, and so whether its model should be told of it."""
+        if name == DELEGATE:
+            return self.delegate_spec is not None
+        return self.grant.allows(name if name in self._listed else UNLISTED)
+
     def record(self, name: str, arguments: Json, result: str, *, is_error: bool = False) -> None:
         """Add a tool call that really ran to the evidence. It is stored with the next hold, settlement or `save`."""
-        self._add_call(name, arguments, Returned(0, clip(scrub(result), MAX_RESULT_CHARS), is_error))
+        self._finish(self._start(self._call(name, arguments)), Returned(0, result, is_error))
 
-    def _add_call(self, name: str, arguments: Json, result: Returned) -> None:
+    async def run_tool(
+        self,
+        name: str,
+        arguments: Json,
+        run: Callable[[], Awaitable[T]],
+        read: Callable[[T], tuple[str, bool]],
+        *,
+        hearsay: bool = False,
+    ) -> T:
+        """Run one of the agent's tools, and record it however it ends. `read` gives a result's text and whether it
+        is a failure. `hearsay` marks a result that is only another model's word.
+
+        Raises `ToolError`, with the words for the model, if the tool is not granted.
+        """
+        self._go_on()
+        call = self._call(name, arguments)
+        if not self.offers(name):
+            names = ", ".join(sorted(each for each in self._listed if each != UNLISTED and self.offers(each)))
+            refusal = prompt("not_granted", name=name[:80], tools=names or "none")
+            self._finish(self._start(call), Returned(0, refusal, True))
+            raise ToolError(refusal)
+        announced = call.id in self._records.open
+        if not announced:
+            self._records.opened([call])
+        self._running[call.id] = done = asyncio.Event()
+        result = Returned(0, prompt("outcome_unknown"), True)
+        try:
+            if self._has_unsaved_result or not announced:
+                await self.save()
+            self._start(call)
+            value = await run()
+            result = Returned(0, *read(value))
+            if hearsay and not result.is_error:
+                claim = clip(scrub(str(result.content)), MAX_RESULT_CHARS) or _NO_WORDS
+                result = structs.replace(result, proof="Another agent answered.", claim=claim)
+            return value
+        except Exception as error:
+            result = Returned(0, describe(error), True)
+            raise
+        finally:
+            done.set()
+            if self._running.pop(call.id, None):
+                self._finish(call, result)
+
+    def _call(self, name: str, arguments: Json) -> ToolCall:
+        """A call that can be stored, under the id with which a reply announced it, if one did."""
         given = arguments if isinstance(arguments, dict | str) else encode(arguments)
-        (call,) = clean_calls((ToolCall(name, given),), self._talk.length)
+        (call,) = clean_calls((ToolCall(name, parse_arguments(given) if isinstance(given, str) else given),), 0)
+        alike = [each for each in self._announced if each.name == call.name]
+        if not alike:
+            return replace(call, id=f"call_{self._talk.length}")
+        # A framework may have coerced the arguments.
+        match = next((each for each in alike if each.arguments == call.arguments), alike[0])
+        self._announced.remove(match)
+        return replace(call, id=match.id)
+
+    def _start(self, call: ToolCall) -> ToolCall:
+        if emit := self._job.emit:
+            emit(ToolStarted(self.goal_id, call.id, call.name, json_copy(call.arguments)))
+        return call
+
+    def _finish(self, call: ToolCall, result: Returned) -> None:
+        if self._ended:
+            return
+        result = structs.replace(result, content=clip(scrub(str(result.content)), MAX_RESULT_CHARS))
         self._journal.add(Said(calls=(call,)))
         self._journal.add(result)
+        self._records.closed([call.id])
+        if self._talk.idle_turns == 0:
+            self._idle_turns, self._survey = 0, None
+        self._has_unsaved_result = True
+        self._saver = self._saver or self.loop.create_task(self._save_soon())
         if emit := self._job.emit:
-            emit(ToolStarted(self.goal_id, call.id, call.name, call.arguments))
             emit(ToolFinished(self.goal_id, call.id, call.name, result.content, result.is_error))
 
+    def _withdraw_announced(self) -> None:
+        self._records.closed([call.id for call in self._announced])
+        self._announced = []
+
     async def save(self) -> None:
+        self._has_unsaved_result = False
         await self._job.save()
+
+    async def _save_soon(self) -> None:
+        await asyncio.sleep(_SAVE_SECONDS)
+        self._saver = None
+        if self._has_unsaved_result and not self._ended:
+            try:
+                await self.save()
+            except GoalAgentError as error:
+                self._stop = self._stop or error
+
+    def _go_on(self) -> None:
+        if self._stop:
+            raise WorkStopped("the goal's work has stopped")
 
     async def hold(self, model: str, profile: Profile, input_bound: int, max_tokens: int) -> Hold:
         """Hold for a model call, which must then be capped at the hold's `output_tokens`, and settled.
 
         Raises if the work must stop: let that end the agent's loop.
         """
-        if self._turns_left == 0:
-            self._stop = self._stop or Park(f"max_turns ({self._job.request.limits.max_turns}) is used up")
-        if self._talk.idle_turns >= MAX_IDLE_TURNS:
-            self._stop = self._stop or WorkResult({"journal": self._talk.length, "stalled": True})
-        if self._stop:
-            raise WorkStopped("the goal's work has stopped")
+        if self._stop is None and not self.in_tool:
+            if self._idle_turns >= MAX_IDLE_TURNS // 2 and await self._stalled():
+                self._stop = WorkResult({"journal": self._talk.length, "stalled": True})
+            elif self._turns_left == 0:
+                self._stop = Park(f"max_turns ({self._job.request.limits.max_turns}) is used up")
+        self._go_on()
         spare = self._job.verdict_room(self._talk.evidence_bytes)
+        self._has_unsaved_result = False
         try:
             return await self._job.meter.hold(model, profile, input_bound, max_tokens, spare=spare)
         except GoalAgentError as error:
-            self._stop = error
+            self.stop(error)
             raise
 
-    async def settle(self, model: str, hold: Hold, usage: Usage | None, error: BaseException | None = None) -> None:
-        """Charge `usage`, or the whole hold if that is unknown. A call that did not fail counts as a turn."""
-        if self._turns_left and not error:
-            self._turns_left -= 1
-        await self._job.meter.settle(model, hold, usage, turns=int(not error), error=error)
+    def stop(self, error: Exception) -> None:
+        """End the stage with this error, whatever the agent's loop makes of it."""
+        self._stop = self._stop or error
+
+    async def _stalled(self) -> bool:
+        """Calls that repeat may still change the workspace, so it is compared over the last half of them."""
+        if self._survey is None:
+            self._survey = await self._job.survey()
+        if self._idle_turns < MAX_IDLE_TURNS:
+            return False
+        if await self._job.survey() == self._survey:
+            return True
+        self._journal.add(Moved())
+        self._idle_turns, self._survey = 0, None
+        return False
+
+    async def settle(
+        self,
+        model: str,
+        hold: Hold,
+        usage: Usage | None,
+        error: BaseException | None = None,
+        calls: Sequence[ToolCall] = (),
+    ) -> None:
+        """Charge `usage`, or the whole hold if that is unknown. A call that did not fail counts as a turn.
+
+        `calls` are those that the reply asks for. Stored now, they need no commit of their own as they start.
+        """
+        turn = not (error or self.in_tool)
+        if turn and not self._ended:
+            self._idle_turns += 1
+            self._turns_left = self._turns_left and self._turns_left - 1
+            self._withdraw_announced()
+            asked = tuple(replace(call, id="") for call in calls if call.name != DELEGATE)
+            self._announced = list(clean_calls(asked, self._talk.length))
+            self._records.opened(self._announced)
+        try:
+            await self._job.meter.settle(model, hold, usage, turns=int(turn), error=error)
+        except GoalAgentError as failure:
+            self.stop(failure)
+            raise
 
     async def delegate(self, arguments: Json) -> tuple[str, bool]:
         """Answer a call to `delegate_subgoal`, and record it. Returns the text, and whether it is a failure."""
-        result = await self._delegate(arguments)
-        self._add_call(DELEGATE, arguments, result)
+        self._go_on()
+        call = self._call(DELEGATE, arguments)
+        # The framework's call ids differ when a model is asked again, so the same words find the same child.
+        digest = blake2b(encode(call.arguments).encode(), digest_size=8).hexdigest()
+        self._delegations[digest] += 1
+        call = replace(call, id=f"{self._job.request.attempt_id}-{digest}-{self._delegations[digest]}")
+        self._records.opened([self._start(call)])
+        if (result := await self._await_child(call)) is None:
+            for done in list(self._running.values()):  # The framework would cut them off as it unwinds.
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(done.wait(), _UNWIND_SECONDS)
+            raise WorkStopped("a sub-goal has stopped, and the whole tree rests")
         return result.content, result.is_error
 
-    async def _delegate(self, arguments: Json) -> Returned:
-        job = self._job
+    async def _await_child(self, call: ToolCall) -> Returned | None:
+        """Record how the call's child ends. `None` if it cannot go on for now."""
+        stage = self._job.request.stage
         try:
-            parsed = delegate_tool().parse(arguments)
-        except ToolError as error:
-            return Returned(0, f"invalid_subgoal: {error}", True)
-        # The framework's call ids differ when an attempt is run again, so the same words find the same child.
-        digest = blake2b(encode(parsed).encode(), digest_size=8).hexdigest()
-        self._delegations[digest] += 1
-        key = f"{job.request.attempt_id}-{digest}-{self._delegations[digest]}"
-        try:
-            while not (results := await job.delegation.pursue(job.request.stage, {0: (key, parsed)})):
-                if await self._subtree_rests(child_id(job.request.stage.execution, key)):
+            asked = {0: (call.id, delegate_tool().parse(call.arguments))}
+            await self.save()
+            while not (results := await self._job.delegation.pursue(stage, asked)):
+                if await self._subtree_rests(child_id(stage.execution, call.id)):
                     self._stop = self._stop or Park("waiting for sub-goals", wait=Wait(children_below=1))
-                    raise WorkStopped("a sub-goal has stopped, and the whole tree rests")
-        except (LeaseLostError, LimitReachedError) as error:
-            self._stop = error
+                    return None
+        except ToolError as error:
+            results = [Returned(0, f"invalid_subgoal: {error}", True)]
+        except GoalAgentError as error:
+            self.stop(error)
             raise
+        self._finish(call, results[0])
         return results[0]
 
     async def run(self, worker: OutsideWorker) -> WorkResult | Park:
-        journal, talk = self._journal, self._talk
-        while True:
+        self._listed = frozenset(worker.tool_names)
+        token = current_session.set(self)
+        try:
+            await self._take_up()
+            return await self._run(worker)
+        finally:
+            current_session.reset(token)
+            self._withdraw_announced()
+            self._give_up(list(self._running))
+            # A thread of the agent's may outlive the stage, and must neither spend nor write.
+            self._ended = True
+            self.stop(WorkStopped("the goal's work has stopped"))
+            if self._saver:
+                self._saver.cancel()
+
+    async def _take_up(self) -> None:
+        """Give a result to each call that an interruption left without one."""
+        left = list(self._records.open.values())
+        self._give_up([call.id for call in left if call.name != DELEGATE])
+        for call in left:
+            if call.name == DELEGATE and self._stop is None:
+                await self._await_child(call)
+
+    def _give_up(self, ids: list[str]) -> None:
+        for id in ids:
+            self._running.pop(id, None)
+            self._finish(self._records.open[id], Returned(0, prompt("outcome_unknown"), True))
+
+    async def _run(self, worker: OutsideWorker) -> WorkResult | Park:
+        journal, talk, bad_answers = self._journal, self._talk, 0
+        while self._stop is None:
             while talk.heard:
                 journal.add(Told(prompt("user_message", text=talk.heard[0]), "user"))
             if talk.answer is not None:
                 if not (problem := answer_problem(talk.answer, self._job.output)):
                     return WorkResult({"journal": talk.length})
                 journal.add(Told(prompt("bad_output", problem=problem)))
-            if talk.idle_turns >= MAX_IDLE_TURNS:
-                return WorkResult({"journal": talk.length, "stalled": True})
+                if (bad_answers := bad_answers + 1) >= MAX_IDLE_TURNS:
+                    return WorkResult({"journal": talk.length, "stalled": True})
             await self.save()
-            self.message = self._unanswered()
-            token = current_session.set(self)
+            self.message = self._records.news()
             try:
                 answer = await worker.attempt(self)
             except Exception:
                 if self._stop is None:
                     raise
-            finally:
-                current_session.reset(token)
-            if isinstance(self._stop, Exception):
-                raise self._stop
-            if self._stop:
-                return self._stop
-            journal.add(Said(clip(scrub(answer), MAX_RESULT_CHARS)))
-
-    def _unanswered(self) -> str:
-        """What was said since the agent's last answer, and the calls that it made before an interruption."""
-        told, made = [], []
-        for message in reversed(self._talk.messages):
-            if isinstance(message, UserMessage):
-                told.append(message.text)
-            elif isinstance(message, AssistantMessage):
-                if not message.calls:
-                    break
-                made.append(message)
-        observed = [each for each in self._talk.observations if each["tool"] != USER_MESSAGE]
-        recalled = [
-            f"- {each['tool']}({one_line(encode(each['arguments']))}): {one_line(each['result'], 500)}"
-            for each in (observed[-min(len(made), _RECALLED_CALLS) :] if made else ())
-        ]
-        note = [prompt("interrupted", calls="\n".join(recalled))] if recalled else []
-        return "\n\n".join([*reversed(told), *note])
+            if self._stop is None:
+                journal.add(Said(clip(scrub(str(answer)), MAX_RESULT_CHARS)))
+        if isinstance(self._stop, Exception):
+            raise self._stop
+        return self._stop

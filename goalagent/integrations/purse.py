@@ -1,0 +1,189 @@
+"""Paying for the model calls of code that is not ours, from a goal's budget or from a pool."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from goalagent.agent.loop import OUTPUT_TOKENS
+from goalagent.agent.session import Session
+from goalagent.base.calls import finish, run_sync
+from goalagent.base.errors import GoalAgentError, InvalidValueError
+from goalagent.base.usage import NO_USAGE, Usage
+from goalagent.base.values import Json
+from goalagent.integrations.bounds import Sizes, size_bound
+from goalagent.models.catalog import look_up
+from goalagent.models.failures import http_failure
+from goalagent.models.messages import Reply, Stop
+from goalagent.models.model import ModelError, Price, Profile
+from goalagent.orchestration.accounts import Hold
+from goalagent.orchestration.ledger import Amount
+from goalagent.orchestration.meter import Meter, priced
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """A call that has its hold. `wanted` is the output cap that was asked for."""
+
+    model: str
+    profile: Profile
+    hold: Hold
+    wanted: int
+    usage: Usage | None = None
+
+
+class Purse:
+    """Holds and settlements for one attempt, or for one `metered` block. Its coroutines go through `on_loop` or `wait`.
+
+    `before_call` runs ahead of each hold. `failure` is how the latest call failed, if it did.
+    """
+
+    def __init__(self, payer: Session | Meter, prices: Mapping[str, Price], needs_price: bool) -> None:
+        self._payer, self._prices, self._needs_price = payer, prices, needs_price
+        self._loop = payer.loop if isinstance(payer, Session) else None
+        self._open: set[Ticket] = set()
+        self.sizes = Sizes()
+        self.calls = 0
+        self.before_call: Callable[[], None] | None = None
+        self.failure: ModelError | None = None
+
+    def profile(self, model: str, known: Profile) -> Profile:
+        """A price may be given under the model's name with or without its provider."""
+        price = self._prices.get(model) or self._prices.get(model.partition(":")[2])
+        return replace(known, price=price) if price else known
+
+    async def hold(self, model: str, profile: Profile, input_bound: int, cap: int | None, choices: int = 1) -> Ticket:
+        if self.before_call:
+            self.before_call()
+        self.calls += 1
+        usual = min(OUTPUT_TOKENS, profile.max_output_tokens or OUTPUT_TOKENS, profile.context_window // 4)
+        wanted = (cap or usual) * choices
+        self._open.add(ticket := Ticket(model, profile, await self._hold(model, profile, input_bound, wanted), wanted))
+        return ticket
+
+    async def _hold(self, model: str, profile: Profile, input_bound: int, cap: int) -> Hold:
+        if profile.price is None and self._needs_price:
+            raise self._stop(
+                f"a dollar limit needs a price, and none is known for {model}. Give the worker, or `metered`, "
+                f"prices={{{model.partition(':')[2]!r}: Price(input, output)}} in dollars per million tokens, or "
+                "limit tokens instead"
+            )
+        if isinstance(self._payer, Session):
+            return await self._payer.hold(model, profile, input_bound, cap)
+        return await self._payer.hold(model, profile, input_bound, cap, spare=Amount())
+
+    def _stop(self, message: str) -> InvalidValueError:
+        error = InvalidValueError(message)
+        if isinstance(self._payer, Session):
+            self._payer.stop(error)
+        return error
+
+    def is_open(self, ticket: Ticket) -> bool:
+        return ticket in self._open
+
+    async def settle(self, ticket: Ticket, outcome: Reply | BaseException | None) -> None:
+        """Close a call's hold, once. With `None`, it went well and used `ticket.usage`."""
+        if ticket in self._open:
+            self._open.discard(ticket)
+            await finish(asyncio.ensure_future(self._settle(ticket, outcome)))
+
+    async def _settle(self, ticket: Ticket, outcome: Reply | BaseException | None) -> None:
+        reply = outcome if isinstance(outcome, Reply) else None
+        error = outcome if isinstance(outcome, BaseException) else None
+        usage = reply.usage if reply else ticket.usage
+        self.failure = error if isinstance(error, ModelError) else None
+        if self.failure:
+            usage = self.failure.usage if self.failure.billed or self.failure.usage else NO_USAGE
+        if usage is not NO_USAGE:
+            usage = priced(usage, ticket.profile)
+        payer, hold = self._payer, ticket.hold
+        if not isinstance(payer, Session):
+            await payer.settle(ticket.model, hold, usage, error=error)
+            return
+        await payer.settle(ticket.model, hold, usage, error, reply.message.calls if reply else ())
+        if reply and reply.stop is Stop.LENGTH and hold.output_tokens < ticket.wanted:
+            # The budget cut this reply off. Asking for more room than it had stops the goal as `limited`, where the
+            # framework would take half a reply for an answer or for an error.
+            with suppress(GoalAgentError):
+                probe = await payer.hold(ticket.model, ticket.profile, hold.tokens, 1)
+                await payer.settle(ticket.model, probe, NO_USAGE, ModelError("not sent"))
+
+    async def close(self) -> None:
+        """Charge the calls that never ended, such as a stream that was left unread."""
+        for ticket in list(self._open):
+            await self.settle(ticket, asyncio.CancelledError())
+
+    @asynccontextmanager
+    async def direct(self, model: str, request: Json, cap: int | None) -> AsyncIterator[Ticket]:
+        """Meter a call that cannot be seen on the wire. Cap it at the ticket's hold, and set the ticket's `usage`."""
+        profile = self.profile(model, _profile_of(model.partition(":")[2]))
+        ticket = await self.on_loop(self.hold(model, profile, size_bound(request, profile), cap))
+        try:
+            with paying(None):
+                yield ticket
+        except BaseException as error:
+            status = getattr(error, "status_code", None)
+            if not (isinstance(status, int) and status >= 400):
+                await self.on_loop(self.settle(ticket, error))
+                raise
+            failure = http_failure(model, status, getattr(error, "body", None) or str(error), {})
+            await self.on_loop(self.settle(ticket, failure))
+            raise
+        await self.on_loop(self.settle(ticket, None))
+
+    async def on_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await `work` on the goal's event loop, from any other."""
+        if self._loop in (None, asyncio.get_running_loop()):
+            return await work
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """`on_loop`, for sync code."""
+        if self._loop is None:
+            return run_sync(work)
+        if asyncio._get_running_loop() is self._loop:
+            work.close()
+            raise self._stop(
+                "async code made a blocking model or tool call, which would hold up every goal: use the async client "
+                "or method, or make the function a plain def"
+            )
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def settle_soon(self, ticket: Ticket, outcome: BaseException) -> None:
+        """`settle`, for sync code that the garbage collector may be running on any thread."""
+        if ticket not in self._open:
+            return
+        if self._loop is None:
+            run_sync(self.settle(ticket, outcome))
+        else:
+            asyncio.run_coroutine_threadsafe(self.settle(ticket, outcome), self._loop)
+
+
+current_purse: ContextVar[Purse | None] = ContextVar("goalagent_purse", default=None)
+
+
+@contextmanager
+def paying(purse: Purse | None) -> Iterator[None]:
+    # Not reset by token: a generator that is inside this block may be closed from another context.
+    before = current_purse.get()
+    current_purse.set(purse)
+    try:
+        yield
+    finally:
+        current_purse.set(before)
+
+
+def check_prices(prices: Mapping[str, Price] | None) -> dict[str, Price]:
+    if not isinstance(prices, Mapping | None) or not all(isinstance(each, Price) for each in (prices or {}).values()):
+        raise InvalidValueError(f"prices maps a model's name to a Price(input, output), unlike {prices!r:.100}")
+    return dict(prices or {})
+
+
+@lru_cache(maxsize=256)
+def _profile_of(model: str) -> Profile:
+    return look_up(model, "")

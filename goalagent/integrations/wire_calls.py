@@ -1,0 +1,146 @@
+"""One HTTP request to a model: what to hold for it, how to cap it, and what its reply says was used."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from goalagent.base.errors import InvalidValueError
+from goalagent.base.text import keep_secret
+from goalagent.base.values import Json
+from goalagent.integrations.bounds import Asked
+from goalagent.integrations.purse import Purse, Ticket
+from goalagent.models.connections import Endpoint, _broken, _decode, _Events
+from goalagent.models.failures import http_failure
+from goalagent.models.hosted import NO_KEY, HostedModel
+from goalagent.models.messages import Reply, Request, UserMessage
+from goalagent.models.model import ModelError
+from goalagent.models.specs import hosted_adapter
+
+_PROVIDERS = {"/chat/completions": "openai-chat", "/responses": "openai", "/v1/messages": "anthropic"}
+_CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+_LEAST_THINKING = 1024
+_EVENT_END = re.compile(rb"\r?\n\r?\n")
+_NO_CHOICES = re.compile(rb'"choices":\s*\[\s*\]')
+
+
+@lru_cache(maxsize=256)
+def _adapter(provider: str, model: str, base_url: str) -> tuple[HostedModel, str]:
+    """Our own adapter for the same model, which knows its profile and its replies, and the field for its cap."""
+    adapter = hosted_adapter(provider)(model, base_url=base_url, api_key=NO_KEY)
+    sample = msgspec.json.decode(adapter.body(Request([UserMessage("?")])))
+    return adapter, next(name for name in _CAPS if name in sample)
+
+
+class WireCall:
+    """`begin` takes the hold and returns the body to send. Feed it the reply, then `end` it."""
+
+    ticket: Ticket
+
+    def __init__(self, purse: Purse, request: Any, path: str, body: dict[str, Json]) -> None:
+        self.purse, self._request, self._body = purse, request, body
+        self._base_url = str(request.url).partition("?")[0].removesuffix(path)
+        self._adapter, cap_field = _adapter(_PROVIDERS[path], body["model"], self._base_url)
+        self._cap_fields = [name for name in _CAPS if isinstance(body.get(name), int)] or [cap_field]
+        self._profile = purse.profile(self._adapter.name, self._adapter.profile)
+        self._reader = self._adapter._reader(self._adapter.name, self._profile.price)
+        self._events, self._pending = _Events(self._reader), b""
+        self._failure: ModelError | None = None
+        self._response_id: str | None = None
+        listed = self._adapter._list_field
+        items = body.get(listed) or []
+        setting = {name: value for name, value in body.items() if name != listed and name not in _CAPS}
+        self._asked = Asked(items if isinstance(items, list) else [items], setting)
+        options = body.get("stream_options") or {}
+        self._adds_usage = body.get("stream") and path == "/chat/completions" and not options.get("include_usage")
+        keep_secret(request.headers.get("x-api-key"), request.headers.get("authorization", "").partition(" ")[2])
+
+    @classmethod
+    def of(cls, purse: Purse, request: Any) -> "WireCall | None":
+        """`None` for a request that is no call to a model."""
+        path = next((path for path in _PROVIDERS if request.url.path.endswith(path)), None)
+        if path is None or request.method != "POST":
+            return None
+        try:
+            body = msgspec.json.decode(request.content)
+        except (ValueError, RuntimeError):  # An upload, or not JSON.
+            return None
+        if not isinstance(body, dict) or not body.keys() & {"messages", "input", "prompt"}:
+            return None
+        if isinstance(body.get("model"), str):
+            return cls(purse, request, path, body)
+        if isinstance(body.get("prompt"), dict):
+            raise InvalidValueError("a request with a stored prompt must also name its model, to be metered")
+        return None
+
+    async def begin(self) -> bytes:
+        body, choices = dict(self._body), self._body.get("n") or 1
+        wanted = min((body[name] for name in self._cap_fields if body.get(name)), default=None)
+        bound = self.purse.sizes.bound(self._asked, self._profile)
+        self.ticket = await self.purse.hold(self._adapter.name, self._profile, bound, wanted, choices)
+        cap = self.ticket.hold.output_tokens // choices
+        body |= dict.fromkeys(self._cap_fields, cap)
+        thinking = body.get("thinking")
+        if cap != wanted and isinstance(thinking, dict) and thinking.get("budget_tokens", 0) >= cap:
+            # The provider rejects a cap that thinking could fill.
+            room = max(cap // 2, _LEAST_THINKING)
+            body["thinking"] = thinking | {"budget_tokens": room} if room < cap else {"type": "disabled"}
+        if self._adds_usage:
+            body["stream_options"] = (body.get("stream_options") or {}) | {"include_usage": True}
+        return msgspec.json.encode(body)
+
+    def read_whole(self, status: int, content: bytes, headers: Mapping[str, str]) -> None:
+        if not 200 <= status < 300:
+            said: Json = content.decode(errors="replace")
+            with suppress(ValueError):
+                said = json.loads(said)
+            self._failure = http_failure(self._adapter.name, status, said, headers)
+            return
+        try:
+            self._reader.read_whole(body := _decode(content, self._reader))
+            self._response_id = body.get("id")
+        except ModelError as error:
+            self._failure = error
+
+    def read_chunk(self, chunk: bytes | None) -> bytes:
+        """Take more of a stream, or `None` at its end. Returns the whole events to pass on."""
+        *events, self._pending = _EVENT_END.split(self._pending + (b"\n\n" if chunk is None else chunk))
+        passed = []
+        for event in filter(None, events):
+            if self._failure is None:
+                try:
+                    for line in (*event.splitlines(), b""):
+                        self._events.read(bytearray(line))
+                except ModelError as error:
+                    self._failure = error
+            if self._response_id is None and (found := re.search(rb'"id":\s*"(resp_[^"]+)"', event)):
+                self._response_id = found[1].decode()
+            # A loop that did not ask for usage expects a choice in every chunk.
+            if not (self._adds_usage and _NO_CHOICES.search(event) and b'"prompt_tokens"' in event):
+                passed.append(event + b"\n\n")
+        return b"".join(passed)
+
+    @property
+    def is_over(self) -> bool:
+        return self._reader.ended or self._failure is not None
+
+    def outcome(self, error: BaseException | None = None) -> Reply | BaseException:
+        """How the call ended. `error` is what cut it short, if anything did."""
+        if self._failure:
+            return self._failure
+        if error is not None and not self._reader.ended:
+            if not type(error).__module__.startswith("httpx"):
+                return error
+            seconds = self._request.extensions.get("timeout", {}).get("read") or 0
+            return _broken(Endpoint("openai", self._base_url, "", seconds), self._reader, error)
+        try:
+            reply = self._reader.reply()
+        except ModelError as failure:
+            return failure
+        if reply.usage:
+            self.purse.sizes.note(self._asked, self._response_id, reply.usage.tokens)
+        return reply
