@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from goalagent.base.calls import in_thread
 from goalagent.base.errors import InvalidValueError, MissingExtraError, StoreError
-from goalagent.base.text import keep_secret, one_line
+from goalagent.base.text import keep_password, keep_secret, one_line
 from goalagent.store import migrations
 from goalagent.store.transaction import Commit, Tx
 
@@ -256,7 +256,7 @@ def _parse(url: str) -> dict[str, Any]:
         parts is None
         or re.search("[@?]", parts.get("host", ""))
         or "@" in parts.get("dbname", "")
-        or "?" in parts.get("user", "")
+        or re.match(r"[^/]*//[^/@]*[?&]password=[^/@]*@", url)
         or not re.fullmatch(r"[\d,]*", parts.get("port", ""))
     ):
         raise InvalidValueError(
@@ -269,6 +269,7 @@ def _parse(url: str) -> dict[str, Any]:
 def _keep_password_secret(url: str, parts: dict[str, Any]) -> None:
     """A short password could be any word, so it is also known by what stands next to it."""
     for password in filter(None, (parts.get("password"), parts.get("sslpassword"), os.environ.get("PGPASSWORD"))):
-        keep_secret(password, f"PGPASSWORD={password}", f"password={password}")
+        keep_password(password)
+        keep_secret(f"PGPASSWORD={password}", f"password={password}")
     if written := re.findall(r"^[^/]*//[^/@:]*:[^/@]+@|[^?]{0,9}[?&]password=[^&]+", url):
         keep_secret(url, *written, *(re.sub("^postgres(ql)?", "", each) for each in written))

@@ -7,7 +7,7 @@ import pytest
 from goalagent import Store
 from goalagent.runtime.cluster_worker import ClusterWorker
 from tests.durability.errands import make_agent
-from tests.durability.fixtures import log, own_server, processes  # noqa: F401
+from tests.durability.fixtures import cluster_url, log, own_server, processes  # noqa: F401
 
 
 class WorkerThread(threading.Thread):
@@ -31,8 +31,8 @@ class WorkerThread(threading.Thread):
 
 
 @pytest.fixture
-def shared(postgres_url):
-    with Store(postgres_url) as store:
+def shared(cluster_url):  # noqa: F811
+    with Store(cluster_url) as store:
         yield store
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -96,9 +95,6 @@ def make_agent(store, log, *, pause_seconds=0, **options):
     async def gate(name: str):
         return await log.wait_at(name)
 
-    async def die():
-        os.kill(os.getpid(), signal.SIGKILL)
-
     async def reply(request):
         opening = request.messages[0].text
         name, *turns = json.JSONDecoder().raw_decode(opening, opening.index("errand ") + 7)[0]
@@ -119,7 +115,6 @@ def make_agent(store, log, *, pause_seconds=0, **options):
         Tool(note, exclusive=True),
         Tool(gate, exclusive=True),
         Tool(gate, name="watch", exclusive=True, repeatable=True),
-        Tool(die, repeatable=True),
     ]
     return Agent(ScriptedModel(reply), store=store, **{"tools": tools, "evaluator": evaluate} | options)
 
@@ -157,5 +152,15 @@ class Processes:
 
     def close(self):
         for process in self._started:
-            process.kill()
-            process.communicate()
+            with process:
+                process.kill()
+
+
+def assert_two_are_admitted(agent, log, id="race"):
+    """Of eight goals that all want to call the model, within a budget that has room for two calls."""
+    log.reached("g", "g")
+    until(lambda: [each.status for each in agent.goals.get(id).children] == ["running"] * 8)
+    time.sleep(0.3)  # Long enough for each of the others to have tried.
+    pool = agent.goals.get(id).budget
+    assert len(log.lines("asked")) == 2
+    assert 2 * 16_384 < pool.held.tokens <= pool.max_tokens - pool.spent.tokens - pool.reserved.tokens

@@ -19,6 +19,13 @@ def processes():
     started.close()
 
 
+@pytest.fixture
+def cluster_url(postgres_url, postgres_database):
+    # Emptying the store for the next test fires Procrastinate's triggers, which do not name their schema.
+    postgres_database[1].execute("SET search_path = public, goalagent")
+    return postgres_url
+
+
 class Server:
     """A PostgreSQL that no other test uses."""
 
