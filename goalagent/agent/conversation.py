@@ -9,6 +9,7 @@ from goalagent.agent.entries import (
     Decided,
     Deferred,
     Entry,
+    Examined,
     FirstChecks,
     Heard,
     Inherited,
@@ -72,6 +73,7 @@ class Conversation:
         """Whether anything new has happened since the last verdict."""
 
         self.first_checks: tuple[CheckResult, ...] | None = None
+        self.examined = Examined()
         self.judged: dict[str, Judged] = {}
         self.deferred_since: float | None = None
         self.verdict: Decided | None = None
@@ -103,6 +105,8 @@ class Conversation:
                 self._progress()
             case FirstChecks(results):
                 self.first_checks = results
+            case Examined():
+                self.examined = entry
             case Judged(digest):
                 self.judged[digest] = entry
             case Unjudged():

@@ -6,6 +6,7 @@ import msgspec
 
 from goalagent.base.values import Json
 from goalagent.goal.check_results import CheckResult
+from goalagent.goal.evidence import Change, CheckRecord
 from goalagent.goal.verdicts import Criterion, Outcome
 from goalagent.models.messages import Stop, ToolCall
 
@@ -102,6 +103,13 @@ class FirstChecks(_Entry, frozen=True):
     results: tuple[CheckResult, ...]
 
 
+class Examined(_Entry, frozen=True):
+    """The checks' results and the workspace's changes, as the evaluator was given them. Neither can be had again."""
+
+    checks: tuple[CheckRecord, ...] = ()
+    changes: tuple[Change, ...] = ()
+
+
 class Judged(_Entry, frozen=True):
     """A judge's reply, stored with its settlement so that a crash does not pay for it twice."""
 
@@ -154,6 +162,7 @@ Entry: TypeAlias = (
     | Compacted
     | Inherited
     | FirstChecks
+    | Examined
     | Judged
     | Unjudged
     | Deferred

@@ -5,7 +5,7 @@ from datetime import timedelta
 from functools import partial
 from hashlib import blake2b
 
-from goalagent.agent.entries import Decided, Deferred, Judged, Unjudged
+from goalagent.agent.entries import Decided, Deferred, Examined, Judged, Unjudged
 from goalagent.agent.events import Notice, Verdict
 from goalagent.agent.loop import MAX_IDLE_TURNS, parse_output
 from goalagent.base.errors import EvaluationError, LimitReachedError, describe
@@ -16,7 +16,7 @@ from goalagent.continuation.handlers import Decision, DecisionRequest
 from goalagent.continuation.records import Block
 from goalagent.goal.checks import CheckResult
 from goalagent.goal.controller import checked_result, decide_later, decision_for, evaluation_for
-from goalagent.goal.evidence import Evidence
+from goalagent.goal.evidence import CheckRecord, Evidence
 from goalagent.goal.judge import ModelEvaluator
 from goalagent.goal.state import State, decode_state
 from goalagent.goal.verdicts import Criterion, Evaluation, EvaluationResult, NotYet, Outcome, evaluate_with
@@ -29,6 +29,7 @@ from goalagent.runtime.pursuit import Pursuit, digest_of
 MAX_IDLE_ATTEMPTS = 3
 JUDGE_TRIES = 3
 NOT_YET_SECONDS = 3600
+_CHANGES_KEPT = 1000
 STALLED = "stalled"
 UNVERIFIED = "unverified: no judge or check has looked at this answer"
 
@@ -75,6 +76,9 @@ class Deciding:
         else:
             result = await self._judge(evaluation) if judged else EvaluationResult(Outcome.COMPLETE, UNVERIFIED)
         self._world = digest_of(changes, self._results)
+        records = (CheckRecord(name=each.name, passed=each.passed, output=each.output) for each in self._results)
+        if (examined := Examined(tuple(records), tuple(evidence.get("changes", ())[:_CHANGES_KEPT]))) != talk.examined:
+            self._journal.add(examined)
         # A check runs the agent's code, which may have altered a protected file in order to pass.
         if writes and self._results and (paths := await shifts.put_back_protected(settings, self._tree.notify)):
             return replace(_tampered(paths), usage=result.usage)

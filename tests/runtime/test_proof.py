@@ -274,3 +274,14 @@ def test_no_key_reaches_a_prompt_or_the_store(tmp_path, monkeypatch):
 
     assert run.status == "completed"
     assert key not in repr(model.requests) and key.encode() not in (tmp_path / "s.db").read_bytes()
+
+
+def test_the_stored_evidence_is_what_the_evaluator_was_given(folder):
+    given = []
+    model = Team({}, [write("out.txt", "hello\n"), "done"])
+    agent = Agent(model, workspace=folder, evaluator=lambda each: given.append(each.evidence) or accept(each))
+
+    run = agent.pursue("out.txt greets", task="Write it.", checks=["cat out.txt"])
+
+    assert agent.goals.evidence(run.id) == given[0]
+    assert set(given[0]) == {"observations", "answer", "task", "changes", "checks"}
