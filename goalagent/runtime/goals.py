@@ -17,7 +17,7 @@ from goalagent.continuation.moves import Moves
 from goalagent.continuation.records import TERMINAL, Execution, HistoryEntry
 from goalagent.goal.evidence import Evidence
 from goalagent.orchestration.engine import Engine
-from goalagent.runtime import runs, shifts
+from goalagent.runtime import cluster, runs, shifts
 from goalagent.runtime.evidence import evidence_of
 from goalagent.runtime.run import Run, RunSummary, read_run, read_summary
 from goalagent.runtime.settings import Settings, Shift
@@ -52,11 +52,17 @@ class Goals:
         return await self._engine.history(id)
 
     async def aevidence(self, id: str) -> Evidence:
-        """One goal's tool calls with their whole results, and its latest answer."""
+        """One goal's tool calls with their whole results, its latest answer, and the checks and changes last judged."""
 
         def read(tx: Tx) -> Evidence:
             run = read_run(tx, id)
-            return evidence_of(journal.replay(tx, id), run.task, run.condition, [])
+            talk = journal.replay(tx, id)
+            evidence = evidence_of(talk, run.task, run.condition, [])
+            if talk.examined.changes:
+                evidence["changes"] = [*talk.examined.changes]
+            if talk.examined.checks:
+                evidence["checks"] = [*talk.examined.checks]
+            return evidence
 
         return await self.store.read(read, large=True)
 
@@ -77,6 +83,7 @@ class Goals:
             await self._engine.recover(root_id)
             stopping = await self.store.read(partial(tables.count_stopping, root_id=root_id))
             if not stopping or time.monotonic() > deadline:
+                await cluster.follow_up(self.store, root_id)
                 return await self.aget(id)
             await asyncio.sleep(0.02)
 

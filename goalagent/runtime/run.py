@@ -96,6 +96,17 @@ class Run:
         name = self.reason.partition(" ")[0]
         return name if self.status is Status.LIMITED and name in _LIMITS else None
 
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame with one row for each goal of the tree."""
+        from goalagent.integrations.notebook import run_dataframe
+
+        return run_dataframe(self)
+
+    def _repr_html_(self) -> str:
+        from goalagent.integrations.notebook import run_html
+
+        return run_html(self)
+
     def to_dict(self) -> dict[str, Json]:
         """What `--json` prints."""
         from pydantic_core import to_jsonable_python
