@@ -148,6 +148,6 @@ def _criterion(criterion: Criterion) -> str:
     mark, colour = ("✓", GREEN) if criterion.met else ("✗", RED)
     line = f'<span style="color:{colour}">{mark}</span> {_text(criterion.requirement, 300)}'
     if criterion.quote:
-        source = f"from {criterion.source}" if criterion.source else "not found in the evidence"
+        source = f"from {criterion.source}" if criterion.source else "not accepted as proof"
         line += f': <code>{_text(criterion.quote, 500)}</code> <span style="{_QUIET}">{_text(source, 300)}</span>'
     return f'<div style="margin-left:1.5em">{line}</div>'

@@ -119,7 +119,7 @@ def _spend(axes: Axes, lanes: list[Lane], watched: list[Spent], seconds: Callabl
         shown = f"\\${ceiling:,g}" if in_dollars else f"{ceiling:,}"
         # A ceiling far above the spend would flatten it, so it is only named.
         far = ceiling > 20 * totals[-1] > 0
-        label = f"ceiling: {shown}" + " (above the plot)" * far
+        label = f"ceiling{', raised to' if raises else ':'} {shown}" + " (above the plot)" * far
         axes.step([0, *(at for at, _ in raises), end], levels, where="post", color=RED, linestyle="--", label=label)
         axes.set_ylim(0, 1.35 * (totals[-1] if far else max(ceiling, totals[-1])))
     axes.set_ylabel("US dollars" if in_dollars else "tokens")
