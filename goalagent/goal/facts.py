@@ -14,6 +14,10 @@ _MOST_NAMED = 12
 _SHORTEST_ECHO = 8
 _COMMAND_CHARS = 2000
 _REDIRECT = re.compile(r"(?:>|\btee\s+(?:-a\s+)?)\s*['\"]?([\w./-]+)")
+_SHELL_STEP = re.compile(r"""(?:'[^']*'|"[^"]*"|\|(?!\|)|&(?!&)|[^;&|\n])+""")
+_SPELLS_OUT = re.compile(r"\b(?:echo|printf|sed|awk)\b|<<")
+_IN_PLACE = re.compile(r"\b(?:sed|perl)\s+-\w*i\b.*\s['\"]?([\w./-]+)['\"]?\s*$")
+_SEARCH_HIT = re.compile(r"^([^:\n]+):\d+:", re.MULTILINE)
 _SHELL_WORD = re.compile(r"[\w./-]+")
 _TEST_FILE = re.compile(
     r"(?:^|[/\\])(?:(?:tests?|specs?|__tests__|__snapshots__|testdata)[/\\]|test_|(?:conftest|tests?)\.\w+$"
@@ -89,12 +93,14 @@ def _authorship(observations: Sequence[Observation]) -> Iterator[str]:
         tool, arguments, result = observation.get("tool"), observation.get("arguments"), observation.get("result")
         command = _argument(observation, "command")
         shell = command[:_COMMAND_CHARS]
-        targets = [_argument(observation, "path")] if tool in _WRITERS else _REDIRECT.findall(shell)
-        sources = [_argument(observation, "path")] if tool == "read_file" else _SHELL_WORD.findall(shell)
+        targets = [_argument(observation, "path")] if tool in _WRITERS else _authored_by(shell)
         text = result.strip() if isinstance(result, str) else ""
+        sources = [_argument(observation, "path")] if tool == "read_file" else _SHELL_WORD.findall(shell)
+        if tool == "search_files":
+            sources = _SEARCH_HIT.findall(text[:_COMMAND_CHARS])
         path = next((path for path in map(posixpath.normpath, sources) if path in writers), None) if writers else None
         if path and path not in targets:
-            verb = "reads" if tool == "read_file" else "reads or runs"
+            verb = "reads" if tool in _READERS else "reads or runs"
             found.append(f"call {number} {verb} {path}, which the agent wrote in call {writers[path]}")
         elif text in authors:
             found.append(f"call {number} returns text that the agent supplied in call {authors[text]}")
@@ -108,6 +114,13 @@ def _authorship(observations: Sequence[Observation]) -> Iterator[str]:
                     authors[value.strip()] = number
     if found:
         yield f"Text that the agent itself wrote proves only that it was written: {_listed(found)}."
+
+
+def _authored_by(command: str) -> list[str]:
+    """The files whose text a command dictates. A program's own output, saved to a file, is not the agent's word."""
+    steps = _SHELL_STEP.findall(command)
+    dictated = [path for step in steps if _SPELLS_OUT.search(step) for path in _REDIRECT.findall(step)]
+    return dictated + [path for step in steps for path in _IN_PLACE.findall(step)]
 
 
 def _echoes(command: str, output: str) -> bool:

@@ -81,7 +81,7 @@ class _Places:
         world = [exhibit for exhibit in reversed(shown) if exhibit.origin is Origin.WORLD]
         world.sort(key=lambda exhibit: exhibit.section is Section.CHANGES)
         counts = Quotable(each for each in shown if each.origin is Origin.ANSWER and each.section is Section.FACTS)
-        self._answer = Quotable(exhibit for exhibit in shown if exhibit.origin is Origin.ANSWER)
+        self._answer = Quotable((each for each in shown if each.origin is Origin.ANSWER), marks_count=True)
         self._world = Quotable(world), having(Origin.EARLIER), having(Origin.FACT), counts
 
     def find(self, criterion: Criterion) -> Exhibit | None:

@@ -46,6 +46,11 @@ def _is_substantial(fragment: str) -> bool:
     return len(core.encode()) >= _SHORTEST or (len(core) > 1 and core.isdigit())
 
 
+def _is_mark(quote: str) -> bool:
+    """Such as `***`, `<<` or `P.S.`: more than one character, and at least half of them not letters or digits."""
+    return len(quote) > 1 and 2 * len(_NOT_ALNUM.sub("", quote)) <= len(quote) and not _ELLIPSIS.fullmatch(quote)
+
+
 class _Text:
     """Text to search. Matches ignore whitespace, but "0 failed" is not in "10 failed", nor "valid" in "invalid"."""
 
@@ -103,16 +108,20 @@ class _Text:
 
 
 class Quotable:
-    """Exhibits in which to look for quotes. The first that holds a quote is its source."""
+    """Exhibits in which to look for quotes. The first that holds a quote is its source.
 
-    def __init__(self, exhibits: Iterable[Exhibit]) -> None:
+    `marks_count` accepts a quote of punctuation alone, which is all there is to quote of a separator or a bullet.
+    """
+
+    def __init__(self, exhibits: Iterable[Exhibit], *, marks_count: bool = False) -> None:
+        self._marks_count = marks_count
         self._texts = [(exhibit, _Text(exhibit.body)) for exhibit in exhibits]
 
     def find(self, quote: str) -> Exhibit | None:
         quote = quote.replace(_WALL, "").strip()
         if not self._texts or not quote:
             return None
-        if _is_substantial(quote):
+        if _is_substantial(quote) or (self._marks_count and _is_mark(quote)):
             for exhibit, text in self._texts:
                 if text.has_verbatim(quote):
                     return exhibit
