@@ -135,3 +135,18 @@ def test_a_signal_stops_it_while_its_input_is_open(tmp_path, model):
         assert json.loads(process.stdout.readline())["id"] == 1
         process.terminate()
         assert process.wait(30) == 143
+
+
+async def test_named_agents_outside_workers_and_other_servers_tools_are_handed_on(tmp_path, model):
+    shop = {"command": sys.executable, "args": [str(Path(__file__).parents[1] / "integrations" / "mcp_shop.py")]}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"shop": shop}}))
+    (tmp_path / "agents.toml").write_text('[agents.clerk]\ndescription = "Looks orders up"\ntools = ["find_order"]\n')
+    model.script(call("find_order", order_id=7), "It has shipped.", "Done.")
+    model.judge(proven("shipped on Monday"), proven("added greeting.txt"))
+    async with serving(tmp_path, "--mcp", "mcp.json", "--agents", "agents.toml") as client:
+        assert "clerk: Looks orders up" in (await client.list_tools()).tools[0].description
+        assert "shipped on Monday" in (await delegate(client, "find order 7", agent="clerk"))[0]
+        assert model.requests[0].tools == ["find_order"]
+    async with serving(tmp_path, "--worker", "echo hello > greeting.txt") as client:
+        text, failed = await delegate(client, "write a greeting")
+        assert not failed and "added greeting.txt" in text
