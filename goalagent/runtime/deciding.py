@@ -7,18 +7,19 @@ from hashlib import blake2b
 
 from goalagent.agent.entries import Decided, Deferred, Examined, Judged, Unjudged
 from goalagent.agent.events import Notice, Verdict
-from goalagent.agent.loop import MAX_IDLE_TURNS, parse_output
+from goalagent.agent.loop import MAX_IDLE_TURNS, answer_problem, parse_output
 from goalagent.base.errors import EvaluationError, LimitReachedError, describe
+from goalagent.base.prompts import prompt
 from goalagent.base.text import as_reason, clip, scrub
 from goalagent.base.usage import NO_USAGE
 from goalagent.base.values import Json, encode, json_copy
-from goalagent.continuation.handlers import Decision, DecisionRequest
+from goalagent.continuation.handlers import Action, Decision, DecisionRequest
 from goalagent.continuation.records import Block
 from goalagent.goal.checks import CheckResult
 from goalagent.goal.controller import checked_result, decide_later, decision_for, evaluation_for
 from goalagent.goal.evidence import CheckRecord, Evidence
 from goalagent.goal.judge import ModelEvaluator
-from goalagent.goal.state import State, decode_state
+from goalagent.goal.state import State, WorkInput, decode_state
 from goalagent.goal.verdicts import Criterion, Evaluation, EvaluationResult, NotYet, Outcome, evaluate_with
 from goalagent.models.messages import AssistantMessage, Reply, Request
 from goalagent.models.model import Fault, LanguageModel, ModelError
@@ -47,6 +48,9 @@ class Deciding:
 
     async def decide(self) -> Decision:
         state = decode_state(self._request.controller_state)
+        if self._talk.heard:  # The work cannot be finished before the agent has read what the user has said since.
+            again = WorkInput(condition=state.condition, evaluation=state.evaluations, reason=prompt("unread_message"))
+            return Decision(Action.CONTINUE, "the user has sent a message", next_input=json_copy(again))
         with self._pursuit.on(self._stage, self._metered):
             try:
                 result = await self._evaluate(state)
@@ -62,7 +66,9 @@ class Deciding:
         pursuit, settings, talk = self._pursuit, self._tree.settings, self._talk
         judged = pursuit.role.evaluator is not None
         if self._stalled and (pursuit.output or not (judged or pursuit.checks)):
-            return EvaluationResult(Outcome.CONTINUE, state.last.reason if state.last else "it gave no answer")
+            misfit = talk.last_words and answer_problem(talk.last_words, pursuit.output)
+            reason = state.last.reason if state.last else "it gave no answer"
+            return EvaluationResult(Outcome.CONTINUE, as_reason(f"its answer does not fit: {misfit}" if misfit else reason))
         # A child that only read has no need of a look at the workspace. What an outside worker did is not all known.
         writes = bool(settings.shifts) and (pursuit.depth == 0 or not pursuit.role.model or may_have_written(talk))
         if writes and (paths := await shifts.put_back_protected(settings, self._tree.notify)):
