@@ -16,7 +16,7 @@ from goalagent.continuation.handlers import DecisionRequest, Handlers, WorkReque
 from goalagent.continuation.moves import Moves
 from goalagent.continuation.outcomes import conclude
 from goalagent.continuation.records import Attempt, Execution, Limits, Phase, WorkResult
-from goalagent.continuation.stages import Heartbeat, Stage
+from goalagent.continuation.stages import Heartbeat, Sequel, Stage
 from goalagent.continuation.transitions import next_status
 from goalagent.store.store import Store
 from goalagent.store.transaction import Tx
@@ -29,9 +29,9 @@ class Advancer:
         self._store, self._moves, self._new_id, self._lease_seconds = store, moves, new_id, lease_seconds
         self._heartbeats: dict[asyncio.AbstractEventLoop, Heartbeat] = {}
 
-    async def run_stage(self, id: str, revision: int, handlers: Handlers) -> tuple[Execution, object]:
+    async def run_stage(self, id: str, revision: int, handlers: Handlers, then: Sequel | None) -> tuple[Execution, object]:
         """Returns the execution afterwards, and what the handler returned or raised (`None` if it did not run)."""
-        stage = Stage(self._store, self._moves)
+        stage = Stage(self._store, self._moves, then)
         began: list[Execution] = []
         try:
             try:
@@ -60,7 +60,8 @@ class Advancer:
                 f"but was given {handlers.worker_ref} and {handlers.controller_ref}"
             )
         if limit := moves.limit_in_the_way(execution, execution.limits):
-            return moves.apply(execution, "limit", reason=limit), None
+            limited = moves.apply(execution, "limit", reason=limit)
+            return stage.then(moves, limited, None) if stage.then else limited, None
         checkpoint, changes = None, {}
         if execution.current_attempt is None:
             used = execution.accounting
@@ -144,7 +145,8 @@ class Advancer:
             execution = tables.load(tx, began.id)
         if not held:
             return None
-        return conclude(moves, execution, outcome, (moves.now - began.updated_at).total_seconds())
+        execution = conclude(moves, execution, outcome, (moves.now - began.updated_at).total_seconds())
+        return stage.then(moves, execution, outcome) if stage.then else execution
 
 
 def _work(stage: Stage, handlers: Handlers, checkpoint: Json) -> Callable[[], Any]:

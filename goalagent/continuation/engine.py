@@ -35,6 +35,7 @@ from goalagent.continuation.records import (
     check_kind,
     in_utc,
 )
+from goalagent.continuation.stages import Sequel
 from goalagent.store.store import StoreLike, as_store
 from goalagent.store.transaction import Tx
 
@@ -150,14 +151,14 @@ class Engine:
         """Run at most one work stage and its decision. A handler's exception leaves the execution `interrupted`."""
         return (await self.step(id, revision, handlers))[0]
 
-    async def step(self, id: str, revision: int, handlers: Handlers) -> tuple[Execution, object]:
+    async def step(self, id: str, revision: int, handlers: Handlers, then: Sequel | None = None) -> tuple[Execution, object]:
         """`advance`, also giving what the last handler returned or raised."""
         check_kind(revision, int, "revision")
         check_kind(handlers, Handlers, "handlers")
-        execution, outcome = await self._advancer.run_stage(id, revision, handlers)
+        execution, outcome = await self._advancer.run_stage(id, revision, handlers, then)
         if execution.status is Status.READY and execution.phase is Phase.DECISION:
             try:
-                return await self._advancer.run_stage(id, execution.revision, handlers)
+                return await self._advancer.run_stage(id, execution.revision, handlers, then)
             except ConflictError:  # It was paused or cancelled between the two stages.
                 return await self.get(id), None
         return execution, outcome

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from goalagent.base.errors import LeaseLostError, StoreError
 from goalagent.base.usage import NO_USAGE, Usage
@@ -17,6 +17,9 @@ from goalagent.store.transaction import Tx
 
 T = TypeVar("T")
 
+Sequel: TypeAlias = Callable[[Moves, Execution, object], Execution]
+"""A host's own move, given an execution and its handler's outcome, in the transaction that has ended the stage."""
+
 POLL_SECONDS = 0.5
 
 
@@ -26,8 +29,8 @@ class Stage:
     execution: Execution
     """As it was when the stage began."""
 
-    def __init__(self, store: Store, moves: Callable[[Tx], Moves]) -> None:
-        self.store, self.moves = store, moves
+    def __init__(self, store: Store, moves: Callable[[Tx], Moves], then: Sequel | None = None) -> None:
+        self.store, self.moves, self.then = store, moves, then
         self.loop = asyncio.get_running_loop()
         self.holder = holders.begin(self.stop_soon)
         self.fence = 0

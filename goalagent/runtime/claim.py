@@ -50,6 +50,7 @@ class Claim:
         try:
             if self._keeper:
                 self._keeper.cancel()
+                self._keeper = None
                 await self._write(None)
         finally:
             holders.end(self._holder)

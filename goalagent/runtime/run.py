@@ -149,16 +149,22 @@ def read_summary(tx: Tx, id: str) -> RunSummary:
 
 def read_run(tx: Tx, id: str) -> Run:
     top = tables.load(tx, id)
-    row = runs.find(tx, top.root_id)
-    goals = {goal.id: goal for goal in tables.tree(tx, top.root_id)}
-    parents = {goal.parent_id for goal in goals.values()}
-    pool = pool_of(accounts.account(tx, top.pool)) if top.pool else None
-    abandoned, settings = _is_abandoned(row), row.settings if row else None
+    return _Reader(tx, top).build(top, spawns.find(tx, id))
 
-    def build(goal: Execution, spawn: spawns.Spawn | None) -> Run:
-        own = spawns.of_parent(tx, goal.id) if goal.id in parents else []
-        children = tuple(build(goals[each.id], each) for each in own)
-        status, reason = _shown_state(goal, abandoned and not (goal.parent_id and goal.status is Status.WAITING))
+
+class _Reader:
+    def __init__(self, tx: Tx, top: Execution) -> None:
+        row = runs.find(tx, top.root_id)
+        self._tx, self._abandoned, self._settings = tx, _is_abandoned(row), row.settings if row else None
+        self._goals = {goal.id: goal for goal in tables.tree(tx, top.root_id)}
+        self._parents = {goal.parent_id for goal in self._goals.values()}
+        self._pool = pool_of(accounts.account(tx, top.pool)) if top.pool else None
+
+    def build(self, goal: Execution, spawn: spawns.Spawn | None) -> Run:
+        tx, pool, settings = self._tx, self._pool, self._settings
+        own = spawns.of_parent(tx, goal.id) if goal.id in self._parents else []
+        children = tuple(self.build(self._goals[each.id], each) for each in own)
+        status, reason = _shown_state(goal, self._abandoned and not (goal.parent_id and goal.status is Status.WAITING))
         block = goal.block if goal.status not in TERMINAL else None
         pending = (
             [PendingCall(goal_id=goal.id, **call) for call in block.data] if block and block.kind == APPROVAL else []
@@ -197,8 +203,6 @@ def read_run(tx: Tx, id: str) -> Run:
             created_at=goal.created_at,
             updated_at=goal.updated_at,
         )
-
-    return build(top, spawns.find(tx, id))
 
 
 def with_typed_output(run: Run, validate: Any) -> Run:

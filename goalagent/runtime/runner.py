@@ -132,6 +132,7 @@ class Runner:
                 error.add_note(f"The goal {self._id} is stored, and resume({self._id!r}) goes on with it.")
             raise
         finally:
+            tree.close()
             if outbox:
                 await outbox.drain()
 

@@ -13,6 +13,7 @@ from goalagent.base.clock import Clock
 from goalagent.base.errors import ConflictError, LeaseLostError, NotFoundError, StateError
 from goalagent.base.schemas import Shape
 from goalagent.continuation.handlers import Decision, DecisionRequest, Handlers, Park, WorkRequest
+from goalagent.continuation.moves import Moves
 from goalagent.continuation.records import TERMINAL, Execution, HandlerRef, Status, WorkResult
 from goalagent.continuation.stages import Stage
 from goalagent.goal.checks import Check
@@ -86,6 +87,10 @@ class Tree:
             self.emit(goal_changed(execution))
         self._on_change(execution)
 
+    def close(self) -> None:
+        """Let go of everything. Its parts refer to one another, and a service cannot afford the collector's pauses."""
+        vars(self).clear()
+
     def notify(self, text: str) -> None:
         if self.emit:
             self.emit(Notice(self.root_id, text))
@@ -95,12 +100,13 @@ class Tree:
         handlers = Handlers(WORKER, self._work, CONTROLLER, self._decide)
         with suppress(*OVERTAKEN):
             try:
-                execution, outcome = await self.engine.step(execution.id, execution.revision, handlers)
+                await self.engine.step(execution.id, execution.revision, handlers, self._after_stage)
             except BaseException:
                 self._pursuits.pop(execution.id, None)  # It may hold entries that were never stored.
                 raise
-            if execution.parent_id and self._ends_the_child(execution, outcome):
-                await self.engine.fail(execution.id, execution.reason, execution.revision)
+
+    def _after_stage(self, moves: Moves, goal: Execution, outcome: object) -> Execution:
+        return moves.fail(goal, goal.reason) if goal.parent_id and self._ends_the_child(goal, outcome) else goal
 
     def _ends_the_child(self, child: Execution, outcome: object) -> bool:
         """A trouble of the child's own ends it, and its parent hears why. Any other rests the whole tree."""
@@ -118,16 +124,11 @@ class Tree:
         """Wait until a child has ended (false) or cannot go on (true). An outside worker waits this way."""
         ended = self._awaited[child_id] = asyncio.Event()
         try:
-            resting_for = 0
-            while resting_for < 2:  # A child that stops for a trouble of its own rests for a moment before it ends.
-                state = await self.ledger.store.read(partial(resting.is_under_way, id=child_id))
-                if state is None:
-                    return False
-                resting_for = 0 if state else resting_for + 1
+            while under_way := await self.ledger.store.read(partial(resting.is_under_way, id=child_id)):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_WATCH_SECONDS):
                         await ended.wait()
-            return not ended.is_set()
+            return under_way is not None
         finally:
             self._awaited.pop(child_id, None)
 

@@ -29,7 +29,7 @@ Outcomes: TypeAlias = list[tuple[Any, Tx | None]]
 MEMORY = ":memory:"
 LOCK_TIMEOUT_SECONDS = 60
 _QUICK_FLUSH_SECONDS = 0.003
-_LARGEST_GROUP = 64
+_LARGEST_GROUP = 32
 _CLOSE_SECONDS = 5
 
 
