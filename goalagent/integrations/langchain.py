@@ -95,7 +95,8 @@ class GoalMiddleware(AgentMiddleware[Any, Any, Any]):
         call = request.tool_call
         messages = request.state.get("messages") if isinstance(request.state, dict) else None
         if messages and not session.in_tool:  # A graph that was built by hand has no other hook.
-            history.keep(messages[:-1])
+            asking = (at for at in reversed(range(len(messages))) if getattr(messages[at], "tool_calls", None))
+            history.keep(messages[: next(asking, None)])
         try:
             if call["name"] != DELEGATE:
                 return await session.run_tool(call["name"], call["args"], partial(handler, request), _read)

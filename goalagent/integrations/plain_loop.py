@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+from uuid import uuid4
 
 from pydantic_core import to_jsonable_python
 
@@ -13,7 +14,7 @@ from goalagent.base.calls import call
 from goalagent.base.errors import InvalidValueError, ToolError, describe
 from goalagent.base.prompts import prompt
 from goalagent.base.schemas import to_text
-from goalagent.base.values import Json
+from goalagent.base.values import Json, json_copy
 from goalagent.goal.evidence import USER_MESSAGE
 from goalagent.goal.transcripts import evidence_from_messages
 from goalagent.integrations.purse import Purse
@@ -101,7 +102,8 @@ class LoopTools:
             return text, True
 
         async def run() -> str:
-            return await tool.run(tool.parse(arguments), ToolContext(session.goal_id, context=self.context))
+            context = ToolContext(session.goal_id, uuid4().hex, json_copy(self.context))
+            return await tool.run(tool.parse(arguments), context)
 
         try:
             return await session.run_tool(name, arguments, run, lambda text: (text, False)), False

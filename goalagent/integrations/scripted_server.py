@@ -162,7 +162,8 @@ def _chat(reply: Reply, body: Json) -> tuple[Json, list[Json]]:
     choice = {"index": 0, "finish_reason": "length" if reply.stop is Stop.LENGTH else "tool_calls" if calls else "stop"}
     head = {"id": _id("chatcmpl"), "created": 1, "model": body["model"], "object": "chat.completion.chunk"}
     delta = said | ({"tool_calls": [call | {"index": n} for n, call in enumerate(calls)]} if calls else {})
-    events: list[Json] = [head | {"choices": [each]} for each in ({"index": 0, "delta": delta}, choice | {"delta": {}})]
+    pieces: list[Json] = [{"index": 0, "delta": delta}, choice | {"delta": {}}]
+    events: list[Json] = [head | {"choices": [each]} for each in pieces]
     if (body.get("stream_options") or {}).get("include_usage"):
         events.append(head | {"choices": [], "usage": usage})
     whole = choice | {"message": said | ({"tool_calls": calls} if calls else {})}

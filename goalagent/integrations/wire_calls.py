@@ -23,6 +23,7 @@ from goalagent.models.specs import hosted_adapter
 
 _PROVIDERS = {"/chat/completions": "openai-chat", "/responses": "openai", "/v1/messages": "anthropic"}
 _CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+_ABOUT_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 _LEAST_THINKING = 1024
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _NO_CHOICES = re.compile(rb'"choices":\s*\[\s*\]')
@@ -89,6 +90,8 @@ class WireCall:
             # The provider rejects a cap that thinking could fill.
             room = max(cap // 2, _LEAST_THINKING)
             body["thinking"] = thinking | {"budget_tokens": room} if room < cap else {"type": "disabled"}
+        if body.get("tools") == []:  # A goal may be granted nothing, and some servers reject an empty list.
+            body = {name: value for name, value in body.items() if name not in _ABOUT_TOOLS}
         if self._adds_usage:
             body["stream_options"] = (body.get("stream_options") or {}) | {"include_usage": True}
         return msgspec.json.encode(body)

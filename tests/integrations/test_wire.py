@@ -79,6 +79,13 @@ async def test_an_async_block_meters_async_clients(bench):
     assert bench.pool.spent.tokens == 15
 
 
+def test_an_empty_list_of_tools_is_left_out(bench):
+    with bench.metered():
+        bench.chat(tools=[], tool_choice="auto")
+
+    assert not bench.sent[0].keys() & {"tools", "tool_choice"}
+
+
 def test_an_unknown_pool_is_named(bench):
     with pytest.raises(NotFoundError, match="other"), metered(bench.ledger, "other"):
         pass
