@@ -102,4 +102,4 @@ def measure(parts: list[str], seconds_each: float) -> dict:
 
 
 if __name__ == "__main__":
-    harness.main("speed", __doc__, ["turns", "sync_tool", "fan_out", "sdk", "start", "prompts"], measure, render, 9)
+    harness.main("speed", __doc__, ["turns", "sync_tool", "fan_out", "sdk", "start", "prompts"], measure, render, 7)
