@@ -13,7 +13,7 @@ from goalagent.models.hosted import HostedModel
 from goalagent.models.messages import Reply, Request
 from goalagent.models.model import LanguageModel
 from goalagent.models.scripted import ScriptedModel
-from goalagent.models.specs import _Reprofiled
+from goalagent.models.specs import Reprofiled
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -26,7 +26,7 @@ class Answer(msgspec.Struct, frozen=True):
 
 def request_key(model: LanguageModel, request: Request) -> str | None:
     """What identifies a call, or `None` where the model's name says nothing of how it replies."""
-    while isinstance(model, _Reprofiled):
+    while isinstance(model, Reprofiled):
         model = model.model
     if isinstance(model, ScriptedModel):
         return None
@@ -34,7 +34,7 @@ def request_key(model: LanguageModel, request: Request) -> str | None:
         # Its repr has the server's address, and the body has its options, such as effort.
         return sha256(repr(model).encode() + model.body(request)).hexdigest()
     asked = (request.system, request.messages, request.tools, request.schema, request.max_tokens, request.effort)
-    return sha256(msgspec.json.encode((model.name, getattr(model, "_temperature", None), asked))).hexdigest()
+    return sha256(msgspec.json.encode((model.name, getattr(model, "temperature", None), asked))).hexdigest()
 
 
 class ReplyCache:

@@ -14,7 +14,7 @@ from goalagent.base.text import keep_secret
 from goalagent.base.values import Json
 from goalagent.integrations.bounds import Asked
 from goalagent.integrations.purse import Purse, Ticket
-from goalagent.models.connections import Endpoint, _broken, _decode, _Events
+from goalagent.models.connections import Endpoint, broken_call, decode_body, Events
 from goalagent.models.failures import http_failure
 from goalagent.models.hosted import NO_KEY, HostedModel
 from goalagent.models.messages import Reply, Request, UserMessage
@@ -48,11 +48,11 @@ class WireCall:
         self._adapter, cap_field = _adapter(_PROVIDERS[path], body["model"], self._base_url)
         self._cap_fields = [name for name in _CAPS if isinstance(body.get(name), int)] or [cap_field]
         self._profile = purse.profile(self._adapter.name, self._adapter.profile)
-        self._reader = self._adapter._reader(self._adapter.name, self._profile.price)
-        self._events, self._pending = _Events(self._reader), b""
+        self._reader = self._adapter.reader(self._adapter.name, self._profile.price)
+        self._events, self._pending = Events(self._reader), b""
         self._failure: ModelError | None = None
         self._response_id: str | None = None
-        listed = self._adapter._list_field
+        listed = self._adapter.list_field
         items = body.get(listed) or []
         setting = {name: value for name, value in body.items() if name != listed and name not in _CAPS}
         self._asked = Asked(items if isinstance(items, list) else [items], setting)
@@ -104,7 +104,7 @@ class WireCall:
             self._failure = http_failure(self._adapter.name, status, said, headers)
             return
         try:
-            self._reader.read_whole(body := _decode(content, self._reader))
+            self._reader.read_whole(body := decode_body(content, self._reader))
             self._response_id = body.get("id")
         except ModelError as error:
             self._failure = error
@@ -139,7 +139,7 @@ class WireCall:
             if not type(error).__module__.startswith("httpx"):
                 return error
             seconds = self._request.extensions.get("timeout", {}).get("read") or 0
-            return _broken(Endpoint("openai", self._base_url, "", seconds), self._reader, error)
+            return broken_call(Endpoint("openai", self._base_url, "", seconds), self._reader, error)
         try:
             reply = self._reader.reply()
         except ModelError as failure:

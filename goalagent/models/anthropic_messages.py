@@ -137,7 +137,7 @@ class AnthropicModel(HostedModel):
     _key_variables = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
     _url_variable = "ANTHROPIC_BASE_URL"
     _default_url = "https://api.anthropic.com"
-    _reader = MessagesReader
+    reader = MessagesReader
 
     def _transcript(self) -> Transcript:
         return _MessagesTranscript(self.name, r"[A-Za-z0-9_-]{1,128}")

@@ -73,7 +73,7 @@ async def exchange(
         raise http_failure(reader.name, error.status_code, body_or_text, error.response.headers) from None
     except (sdk.APIConnectionError, httpx2.RequestError, TimeoutError) as error:
         if not reader.ended:
-            raise _broken(endpoint, reader, error.__cause__ if isinstance(error, sdk.APIError) else error) from None
+            raise broken_call(endpoint, reader, error.__cause__ if isinstance(error, sdk.APIError) else error) from None
 
 
 async def _drain(texts: AsyncGenerator[str, None]) -> None:
@@ -84,7 +84,7 @@ async def _drain(texts: AsyncGenerator[str, None]) -> None:
 async def _texts(response: Any, reader: Reader, max_bytes: int) -> AsyncGenerator[str, None]:
     """Feed the reader, yielding the answer text in each piece received."""
     streamed = "text/event-stream" in response.headers.get("content-type", "").lower()
-    events, pending, received = _Events(reader), bytearray(), 0
+    events, pending, received = Events(reader), bytearray(), 0
     async for chunk in response.aiter_bytes():
         received += len(chunk)
         if received > max_bytes:
@@ -98,10 +98,10 @@ async def _texts(response: Any, reader: Reader, max_bytes: int) -> AsyncGenerato
     if streamed:
         yield "".join(map(events.read, [*pending.splitlines(), bytearray()]))
     else:
-        yield reader.read_whole(_decode(pending, reader))
+        yield reader.read_whole(decode_body(pending, reader))
 
 
-class _Events:
+class Events:
     """Server-sent events, with the `error:` field that some servers add and that the SDKs pass over."""
 
     def __init__(self, reader: Reader) -> None:
@@ -123,11 +123,11 @@ class _Events:
             if data == b"[DONE]":
                 self._reader.ended = True
             elif data:
-                return self._reader.read_event(_decode(data, self._reader))
+                return self._reader.read_event(decode_body(data, self._reader))
         return ""
 
 
-def _decode(data: bytes | bytearray, reader: Reader) -> Any:
+def decode_body(data: bytes | bytearray, reader: Reader) -> Any:
     text = data.decode(errors="replace")
     try:
         # Unlike msgspec, this accepts half of a surrogate pair, whose other half may come in the next event.
@@ -136,7 +136,7 @@ def _decode(data: bytes | bytearray, reader: Reader) -> Any:
         raise reader.failure(f"sent a reply that is not JSON: {safe_line(text)[:120] or 'it is empty'}") from None
 
 
-def _broken(endpoint: Endpoint, reader: Reader, cause: BaseException | None) -> ModelError:
+def broken_call(endpoint: Endpoint, reader: Reader, cause: BaseException | None) -> ModelError:
     import httpx2
 
     detail = safe_line(describe(cause)) if cause else "no reason given"

@@ -45,9 +45,9 @@ class HostedModel(ABC):
     _key_variables: ClassVar[tuple[str, ...]]
     _url_variable: ClassVar[str]
     _default_url: ClassVar[str]
-    _list_field: ClassVar[str] = "messages"
+    list_field: ClassVar[str] = "messages"
     _stream_fields: ClassVar[dict[str, Json]] = {"stream": True}
-    _reader: ClassVar[type[Reader]]
+    reader: ClassVar[type[Reader]]
 
     def __init__(
         self,
@@ -109,7 +109,7 @@ class HostedModel(ABC):
         return await self._send(request, self.body(request, stream=self._stream))
 
     async def _send(self, request: Request, body: bytes) -> Reply:
-        reader = self._reader(self.name, self.profile.price)
+        reader = self.reader(self.name, self.profile.price)
         max_bytes = _SPARE_BYTES + _BYTES_PER_EVENT * request.max_tokens
         await exchange(self._endpoint, self.path, body, reader, request.on_text, max_bytes)
         return reader.reply()
@@ -122,7 +122,7 @@ class HostedModel(ABC):
         fields = self._fields(replace(request, system=valid_text(request.system), max_tokens=cap))
         fields = _merge({"model": self.model} | fields | (self._stream_fields if stream else {}), self._extra_body)
         # An adapter may open the list itself, as with a system message.
-        fields[self._list_field] = opening = fields.pop(self._list_field, [])
+        fields[self.list_field] = opening = fields.pop(self.list_field, [])
         memo, key = {} if request.memo is None else request.memo, (HostedModel, self.name, self._url)
         transcript = memo.pop(key, None)  # It goes back only once it is whole.
         if transcript is None or not transcript.leads_to(request.messages):

@@ -54,7 +54,7 @@ class LocalModel:
         from goalagent.models.local_files import find_model
 
         self.name = f"local:{name}"
-        self._temperature = temperature
+        self.temperature = temperature
         key = (find_model(name), context_window, threads or _default_threads())
         try:
             self._engine = _engines[key] = _engines.get(key) or Engine(*key)
@@ -98,7 +98,7 @@ class LocalModel:
             "prompt": tokens,
             "n_predict": min(cap, room),
             "grammar": grammar(request, cap, self._engine.end_token, self._engine.compiles),
-            "temperature": self._temperature,
+            "temperature": self.temperature,
             "cache_prompt": True,
         }
         text, shown = "", 0

@@ -70,7 +70,7 @@ class OpenAIChatModel(OpenAIModel):
     provider = "openai-chat"
     path = "/chat/completions"
     _stream_fields: ClassVar[dict[str, Json]] = {"stream": True, "stream_options": {"include_usage": True}}
-    _reader = ChatReader
+    reader = ChatReader
 
     def __init__(
         self,

@@ -105,8 +105,8 @@ class OpenAIResponsesModel(OpenAIModel):
 
     provider = "openai"
     path = "/responses"
-    _list_field = "input"
-    _reader = ResponsesReader
+    list_field = "input"
+    reader = ResponsesReader
 
     def _transcript(self) -> Transcript:
         return _ResponsesTranscript(self.name, r"\S{1,64}")

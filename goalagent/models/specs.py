@@ -51,7 +51,7 @@ def resolve_model(
         model = spec
     else:
         raise InvalidValueError(f"a model is a LanguageModel or one of {_CHOICES}, not a {type(spec).__name__}")
-    return model if price is None and context_window is None else _Reprofiled(model, price, context_window)
+    return model if price is None and context_window is None else Reprofiled(model, price, context_window)
 
 
 def split_spec(spec: str) -> tuple[str, str]:
@@ -80,7 +80,7 @@ def _default_spec() -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class _Reprofiled:
+class Reprofiled:
     """A model with another price or window, leaving the caller's object as it was."""
 
     model: LanguageModel
