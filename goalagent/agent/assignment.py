@@ -11,6 +11,7 @@ from goalagent.base.schemas import Shape
 from goalagent.base.values import Json
 from goalagent.continuation.handlers import WorkRequest
 from goalagent.models.messages import ToolSpec
+from goalagent.models.model import Price
 from goalagent.orchestration.ledger import Amount
 from goalagent.orchestration.meter import Meter
 from goalagent.workspace.workspace import Workspace
@@ -28,6 +29,8 @@ class Kit:
     offered: tuple[ToolSpec, ...]
     digest: str
     size: int
+    prices: Mapping[str, Price]
+    """What the user gave, for the models of an outside worker."""
 
 
 @dataclass(frozen=True, slots=True)

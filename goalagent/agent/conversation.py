@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from goalagent.agent.entries import (
+    Asked,
     Compacted,
     Consent,
     Decided,
@@ -61,6 +62,8 @@ class Conversation:
         self.results: dict[int, Returned] = {}
         self.resting = False
         self.heard: list[str] = []
+        self.asked: dict[str, int] = {}
+        """The calls that a person has been shown, each with the number of messages that had come before."""
         self.consents: dict[str, Consent] = {}
         self.notes: dict[str, str] = {}
         self.kept: list[Json] = []
@@ -97,6 +100,8 @@ class Conversation:
                 self.resting = resting
             case Heard(text):
                 self.heard.append(text)
+            case Asked(key):
+                self.asked[key] = len(self.heard)
             case Consent(key):
                 self.consents[key] = entry
             case Kept(value):
@@ -156,8 +161,8 @@ class Conversation:
     def _returned(self, entry: Returned) -> None:
         self.results[entry.index] = entry
         self.notes.update(entry.notes or ())
-        if entry.heard:
-            self._from_user.append(UserMessage(prompt("user_message", text=self.heard.pop(0))))
+        if entry.heard is not None:
+            self._from_user.append(UserMessage(prompt("user_message", text=self.heard.pop(entry.heard))))
         if len(self.results) < len(self.calls):
             return
         # A turn's results join the conversation together and in the order of its calls, however they arrived.
@@ -176,7 +181,7 @@ class Conversation:
             if (digest := hash((call.name, encode(call.arguments), recorded))) not in self._seen:
                 self._seen.add(digest)
                 self._progress()
-        self.calls, self.results, self.consents = (), {}, {}
+        self.calls, self.results, self.asked, self.consents = (), {}, {}, {}
 
     def _rewrite(self, messages: list[Message]) -> None:
         """Start afresh from these messages. Their reasoning was signed under what came before, so it must go."""

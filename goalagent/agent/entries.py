@@ -51,7 +51,8 @@ class Returned(_Entry, frozen=True):
     notes: dict[str, str] | None = None
     proof: str | None = None
     claim: str | None = None
-    heard: bool = False
+    heard: int | None = None
+    """Which of the waiting messages this is, if it answers a question."""
 
 
 class Resting(_Entry, frozen=True):
@@ -64,6 +65,12 @@ class Heard(_Entry, frozen=True):
     """A person's message, which waits for its place in the conversation."""
 
     text: str
+
+
+class Asked(_Entry, frozen=True):
+    """A person has been shown the call with this key: a question, or a call that now needs their consent."""
+
+    key: str
 
 
 class Consent(_Entry, frozen=True):
@@ -157,6 +164,7 @@ Entry: TypeAlias = (
     | Returned
     | Resting
     | Heard
+    | Asked
     | Consent
     | Moved
     | Compacted

@@ -81,7 +81,8 @@ class Session:
         self.loop = asyncio.get_running_loop()
         self.goal_id, self.grant = assignment.request.execution_id, assignment.request.grant
         self.context, self.workspace = json_copy(assignment.context), assignment.workspace
-        self.instructions, self.needs_price = assignment.kit.system, assignment.meter._needs_price
+        self.instructions, self.needs_price = assignment.kit.system, assignment.meter.needs_price
+        self.prices = assignment.kit.prices
         self.message = ""
         """What to tell the agent: the goal at first, and later the feedback. Blank if what it kept has it all."""
 

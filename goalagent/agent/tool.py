@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any, get_args, get_type_hints, overload
 
 from goalagent.base.calls import call
@@ -59,6 +60,9 @@ class Tool:
         self.name: str = name or getattr(function, "__name__", "")
         if not _NAME.fullmatch(self.name):
             raise InvalidValueError(f"{self.name!r} cannot name a tool: give name= up to 64 letters, digits, _ and -")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InvalidValueError(f"the tool {self.name} is a generator; have it return its whole result")
+        self._options: dict[str, Any] = {"name": name, "description": description, "schema": schema}
         self.function = function
         self.repeatable = repeatable
         self.exclusive = exclusive
@@ -73,9 +77,17 @@ class Tool:
             else shape_of_schema(schema)
         )
         self.spec = ToolSpec(self.name, description or self.__doc__ or "", self._shape.schema)
+        self._approval_parameters = self._check_approval()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool":
+        """`@tool` on a method gives each instance a tool of its own."""
+        if instance is None or not inspect.isfunction(self.function) or "." not in self.function.__qualname__.rpartition(">.")[2]:
+            return self
+        flags: dict[str, Any] = {"repeatable": self.repeatable, "exclusive": self.exclusive, "approval": self.approval}
+        return Tool(MethodType(self.function, instance), **self._options, **flags)
 
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
@@ -89,18 +101,32 @@ class Tool:
         except InvalidValueError as error:
             raise ToolError(f"Invalid arguments for {self.name}: {error}") from None
 
-    async def needs_approval(self, arguments: dict[str, Any]) -> bool:
+    async def needs_approval(self, arguments: dict[str, Any], context: ToolContext) -> bool:
         """Whether a call with these parsed arguments must wait for a person. A predicate gets those that it names."""
         if not callable(self.approval):
-            return self.approval
-        wanted = inspect.signature(self.approval).parameters
-        defaults = inspect.signature(self.function).parameters.values()
-        given = {p.name: p.default for p in defaults if p.default is not p.empty} | arguments
-        if any(p.kind is p.VAR_KEYWORD for p in wanted.values()):
-            return bool(await call(self.approval, **given))
-        if len(wanted) == 1 and not wanted.keys() & (given.keys() | self.spec.parameters.get("properties", {}).keys()):
-            return bool(await call(self.approval, given))
-        return bool(await call(self.approval, **{name: given[name] for name in wanted if name in given}))
+            return bool(self.approval)
+        given: dict[str, Any] = {}
+        for parameter in self._approval_parameters:
+            if parameter.kind is parameter.VAR_KEYWORD:
+                given |= arguments
+            elif _is_context(parameter.annotation) or parameter.name == self._context_name:
+                given[parameter.name] = context
+            elif parameter.name in arguments:
+                given[parameter.name] = arguments[parameter.name]
+        return bool(await call(self.approval, **given))
+
+    def _check_approval(self) -> list[inspect.Parameter]:
+        """A predicate that misnamed an argument would never see it, and so would let every call through."""
+        if not callable(self.approval):
+            return []
+        parameters = _parameters(self.approval, self.name)
+        known = [*self.spec.parameters.get("properties", ()), *filter(None, [self._context_name])]
+        for each in parameters:
+            if each.kind is not each.VAR_KEYWORD and each.name not in known and not _is_context(each.annotation):
+                raise InvalidValueError(
+                    f"the approval of {self.name} takes {each.name!r}, but the tool's arguments are {', '.join(known) or 'none'}"
+                )
+        return parameters
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> str:
         """Call the function with parsed arguments, and give its result as text."""

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from goalagent.agent.assignment import Assignment
-from goalagent.agent.entries import Resting, Returned
+from goalagent.agent.entries import Asked, Resting, Returned
 from goalagent.agent.events import ToolFinished, ToolStarted
 from goalagent.agent.tool import Tool, ToolContext
 from goalagent.base.calls import finish
@@ -24,6 +24,7 @@ ASK_USER = "ask_user"
 APPROVAL = "approval"
 QUESTION = "question"
 MAX_RESULT_CHARS = 1_000_000
+GRACE_SECONDS = 2
 
 
 @cache
@@ -51,6 +52,7 @@ class Turn:
     def __init__(self, assignment: Assignment, *, resumed: bool) -> None:
         self._job, self._journal, self._talk = assignment, assignment.journal, assignment.journal.talk
         self._calls, self._position = self._talk.calls, self._talk.calls_at
+        self._doubts: list[str] = []
         self._in_doubt = resumed and not self._talk.resting
 
     async def finish(self) -> Park | None:
@@ -127,15 +129,23 @@ class Turn:
             for call in pending
         ]
         described = ", ".join(f"{each['name']}({one_line(encode(each['arguments']))})" for each in shown)
-        return Park(as_reason(f"approval is needed for {described}"), block=Block(APPROVAL, shown))
+        return Park(as_reason("; ".join([f"approval is needed for {described}", *self._doubts])), block=Block(APPROVAL, shown))
 
     async def _needs_consent(self, call: _Call) -> bool:
-        if call.tool.name in self._job.approve:
+        """Once a call has been held, only a person releases it, whatever its predicate comes to say."""
+        key = self._key(call.index)
+        if key in self._talk.asked:
             return True
         try:
-            return bool(call.tool.approval) and await call.tool.needs_approval(call.arguments)
-        except Exception:  # A predicate that breaks has not said that the call is harmless.
-            return True
+            needed = call.tool.name in self._job.approve or (
+                bool(call.tool.approval) and await call.tool.needs_approval(call.arguments, self._context(call, {}))
+            )
+        except Exception as error:  # A predicate that breaks has not said that the call is harmless.
+            needed = True
+            self._doubts.append(f"the approval predicate of {call.tool.name} raised {describe(error)}")
+        if needed:
+            self._journal.add(Asked(key))
+        return needed
 
     def _denied(self, call: _Call) -> bool:
         consent = self._talk.consents.get(self._key(call.index))
@@ -156,11 +166,10 @@ class Turn:
             self._journal.add(Resting(False))
         await self._job.save()
         self._in_doubt = True
-        if len(group) == 1:
-            await self._run(group[0])
-        else:
-            await self._run_together(group)
-        self._in_doubt = False
+        try:
+            await (self._run(group[0]) if len(group) == 1 else self._run_together(group))
+        finally:
+            self._in_doubt = any(call.index not in self._talk.results for call in group) and bool(self._talk.calls)
 
     async def _run_together(self, group: list[_Call]) -> None:
         running = {asyncio.create_task(self._run(call)) for call in group}
@@ -178,17 +187,28 @@ class Turn:
             if running:
                 await finish(asyncio.gather(*running, return_exceptions=True))
 
-    async def _run(self, call: _Call) -> None:
+    def _context(self, call: _Call, notes: dict[str, str]) -> ToolContext:
         execution = self._job.request.stage.execution
-        notes: dict[str, str] = {}
         shared_since = execution.created_at.timestamp() if execution.parent_id else None
-        context = ToolContext(
-            execution.id,
-            self._key(call.index),
-            json_copy(self._job.context),
-            ChainMap(notes, self._talk.notes),
-            shared_since,
-        )
+        context, known = json_copy(self._job.context), ChainMap(notes, self._talk.notes)
+        return ToolContext(execution.id, self._key(call.index), context, known, shared_since)
+
+    async def _run(self, call: _Call) -> None:
+        """A call that cannot be repeated gets a moment to finish when the work is stopped, rather than be left half done."""
+        if call.tool.repeatable or call.tool.name == "run_command":
+            return await self._invoke(call)
+        running = asyncio.create_task(self._invoke(call))
+        try:
+            return await asyncio.shield(running)
+        except asyncio.CancelledError:
+            timer = running.get_loop().call_later(GRACE_SECONDS, running.cancel)
+            await finish(asyncio.gather(running, return_exceptions=True))
+            timer.cancel()
+            raise
+
+    async def _invoke(self, call: _Call) -> None:
+        notes: dict[str, str] = {}
+        context = self._context(call, notes)
         self._announce(call)
         try:
             text, failed = await call.tool.run(call.arguments, context), False
@@ -219,10 +239,14 @@ class Turn:
     def _ask(self, calls: list[_Call]) -> Park | None:
         if not calls:
             return None
-        if not self._talk.heard:
+        # Only a message that came after the question was shown can be its answer.
+        key = f"{self._key(calls[0].index)}?"
+        if key not in self._talk.asked:
+            self._journal.add(Asked(key))
+        if (position := self._talk.asked[key]) == len(self._talk.heard):
             question = "\n".join(call.arguments["question"] for call in calls)
             return Park(as_reason(f"the agent asks: {question}"), block=Block(QUESTION, question))
-        answer = self._talk.heard[0]  # One message answers all the questions that were shown together.
+        answer = self._talk.heard[position]  # One message answers all the questions that were shown together.
         for call in calls:
-            self._record(Returned(call.index, answer, heard=call is calls[0]))
+            self._record(Returned(call.index, answer, heard=position if call is calls[0] else None))
         return None

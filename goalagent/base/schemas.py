@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Annotated, Any
 
@@ -22,7 +23,13 @@ class Shape:
 
 def shape_of(kind: Any) -> Shape:
     """The shape of a JSON Schema, or of any type that pydantic knows."""
-    return shape_of_schema(kind) if isinstance(kind, dict) else _shape_of_type(kind)
+    if not isinstance(kind, dict):
+        return _shape_of_class(kind) if isinstance(kind, type) else _shape_of_type(kind)
+    from jsonschema.validators import validator_for
+
+    if kind and not kind.keys() & validator_for(kind).VALIDATORS.keys():
+        raise InvalidValueError(f'{kind!r:.80} has no JSON Schema keyword; write {{"type": "object", "properties": ...}}')
+    return shape_of_schema(kind)
 
 
 def shape_of_schema(schema: dict[str, Json]) -> Shape:
@@ -101,6 +108,13 @@ def _shape_of_type(kind: Any) -> Shape:
     return Shape(schema, validate)
 
 
+_shape_of_class = lru_cache(maxsize=256)(_shape_of_type)  # A service asks for the same output type in every request.
+
+
+def _plain(value: Any) -> Any:
+    return dict(value) if callable(getattr(value, "keys", None)) else str(value)  # A database's row, say.
+
+
 def to_text(value: Any) -> str:
     """Text as it is, and any other value as JSON."""
     if isinstance(value, str):
@@ -108,6 +122,6 @@ def to_text(value: Any) -> str:
     from pydantic_core import PydanticSerializationError, to_json
 
     try:
-        return to_json(value, fallback=str, inf_nan_mode="strings").decode()
+        return to_json(value, fallback=_plain, inf_nan_mode="strings").decode()
     except PydanticSerializationError:  # The call has had its effect, so it must not look as if it had failed.
         return str(value)

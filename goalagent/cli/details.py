@@ -23,7 +23,7 @@ def detail_lines(run: Run, settings: Settings, commands: Commands) -> Iterator[L
         _section(f"Sub-goals: {wording.tally(each.status for each in children)}", list(wording.tree_lines(run, "  "))),
         _section("Answer", [line(answer_text(run), lead="  ")] * (run.output not in (None, ""))),
         waiting_lines(run),
-        commands.offer("Parent", "show", run.parent_id) if run.parent_id else next_steps(run, commands),
+        commands.offer("Parent", "show", run.parent_id) if run.parent_id else next_steps(run, commands, settings),
     ]
     for number, lines in enumerate(filter(None, map(list, sections))):
         yield from [line()] * bool(number) + lines

@@ -56,7 +56,7 @@ def ending_lines(run: Run, settings: Settings | None, commands: Commands) -> Ite
     yield line((word.capitalize(), f"bold {style}"), f": {reason}" if reason else "")
     yield line((totals(run, settings), "dim"))
     yield from waiting_lines(run)
-    yield from next_steps(run, commands)
+    yield from next_steps(run, commands, settings)
     if run.status.terminal:
         yield from commands.offer("Proof" if run.status is Status.COMPLETED else "Details", "show", run.id)
         if settings and settings.shifts:
@@ -83,11 +83,13 @@ def waiting_lines(run: Run) -> Iterator[Line]:
         yield from wording.call_in_full(call)
 
 
-def next_steps(run: Run, commands: Commands) -> Iterator[Line]:
+def next_steps(run: Run, commands: Commands, settings: Settings | None = None) -> Iterator[Line]:
     resume = ("resume", run.id)
     if run.status.terminal or run.status is Status.CANCEL_REQUESTED:
         return
-    if run.pending and run.status in AT_REST:
+    if settings and settings.recipe is None and not settings.detached and run.status in AT_REST:
+        yield line("Only the program that began it can go on with it.")
+    elif run.pending and run.status in AT_REST:
         # Naming the calls keeps a command that is pasted later from approving others.
         for purpose in ("Approve", "Deny"):
             calls = [f"--{purpose.lower()}={call.id}" for call in run.pending]

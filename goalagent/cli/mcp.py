@@ -26,7 +26,7 @@ def command(**values: Any) -> None:
     with options.open_agent() as agent:
         limits: dict[str, Any] = dict(options.goal(agent))
         server = GoalServer(agent, **limits)
-        crew, workspace = agent.runtime.crew, agent._settings.workspace
+        crew, workspace = agent.runtime.crew, agent.settings.workspace
         described = [each.describe() for each in (workspace, crew.main.worker) if each and hasattr(each, "describe")]
         for note in (*options.notes, *described):
             click.echo(printable(note), err=True)

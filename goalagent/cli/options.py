@@ -72,10 +72,11 @@ limit_options = together(
     _option("--max-turns", Count(), "Model turns."),
     _option("--max-time", Seconds(), "Working time, such as 90 (seconds), 10m or 8h."),
 )
+price_option = _repeated("--price", Rates(), "Dollars per million tokens, for a model whose price is not known.")
 agent_options = together(
     _option("--model", "SPEC", "Such as anthropic:NAME. Default: GOALAGENT_MODEL, or the provider whose key is set."),
     _option("--judge", "SPEC|none", "The judge's model, or none to rely on checks. Default: the same model."),
-    _repeated("--price", Rates(), "Dollars per million tokens, for a model whose price is not known."),
+    price_option,
     _option("--context-window", Count(), "The model's window in tokens, where that is not known."),
     _option("--instructions", "TEXT", "Standing instructions for the agent."),
     _option("--workspace", "DIR", "The folder to work in. Default: the current one."),
@@ -182,13 +183,16 @@ class RunOptions:
                 worker=worker,
                 approve=self.approve,
                 unattended=self.unattended,
-                prices={self._priced(spec): Price(input, output) for spec, input, output in self.price},
+                prices=self.prices(),
                 context_window=self.context_window,
             )
 
     @property
     def _unjudged(self) -> bool:
         return (self.judge or "").strip().lower() == NO_JUDGE
+
+    def prices(self) -> dict[str, Price]:
+        return {self._priced(spec): Price(input, output) for spec, input, output in self.price}
 
     def _priced(self, spec: str | None) -> str:
         """A price with no spec is the main model's. Beside an outside worker, the only model may be the judge."""
@@ -257,9 +261,11 @@ def open_tools(mcp_files: Sequence[str], workspace: Workspace | None) -> Abstrac
 
 
 @contextmanager
-def reopen_agent(goals: Goals, id: str) -> Iterator[Agent]:
+def reopen_agent(goals: Goals, id: str, model: str | None = None, judge: str | None = None, rates: tuple[tuple[str | None, float, float], ...] = ()) -> Iterator[Agent]:
     """The agent that a stored run began with, with its MCP servers and its outside worker."""
     settings = goals.settings(id)
     recipe, workspace = settings.recipe or Recipe(), settings.workspace
     with open_tools(recipe.tool_sources, workspace) as tools:
-        yield Agent.of_run(id, goals.store, tools=tools, worker=command_worker(recipe.worker, workspace))
+        priced = RunOptions(model=model or recipe.model, judge=judge or recipe.judge, worker=recipe.worker, price=rates)
+        worker = command_worker(recipe.worker, workspace)
+        yield Agent.of_run(id, goals.store, tools=tools, worker=worker, model=model, evaluator=judge, prices=priced.prices())

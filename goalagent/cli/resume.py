@@ -7,14 +7,13 @@ import click
 
 from goalagent.base.calls import run_sync
 from goalagent.cli.inputs import STDIN, read_text
-from goalagent.cli.options import limit_options, reopen_agent
+from goalagent.cli.options import limit_options, price_option, reopen_agent
 from goalagent.cli.stores import json_option, open_goals, store_option
 from goalagent.cli.watching import Watcher
 from goalagent.orchestration.ledger import check_ceiling
 from goalagent.runtime import cluster
 from goalagent.runtime.goals import Goals
-from goalagent.runtime.opening import Resumption, as_ids
-from goalagent.runtime.planning import check_text
+from goalagent.runtime.opening import Resumption
 from goalagent.runtime.run import Run
 
 _ALL = "all"
@@ -28,6 +27,9 @@ _calls = partial(click.option, metavar="[CALL]", multiple=True, is_flag=False, f
 )
 @_calls("--approve", help="Approve the waiting call with this id, or else all of them. Repeatable.")
 @_calls("--deny", help="Deny the waiting call with this id, or else all of them. Repeatable.")
+@click.option("--model", metavar="SPEC", help="Go on with this model instead.")
+@click.option("--judge", metavar="SPEC", help="Go on with this judge instead.")
+@price_option
 @limit_options
 @store_option
 @json_option
@@ -39,6 +41,9 @@ def command(
     message: str | None,
     approve: tuple[str, ...],
     deny: tuple[str, ...],
+    model: str | None,
+    judge: str | None,
+    price: tuple[tuple[str | None, float, float], ...],
     store: str | None,
     as_json: bool,
     **limits: Any,
@@ -62,17 +67,13 @@ def command(
                         f"{run.id} is {run.status} and takes no answer; go on with goalagent run --after {run.id}"
                     )
                 return run
-            if goals.settings(run.id).detached:
-                return _hand_back(goals, run.id, **answers, **limits)
-            with reopen_agent(goals, run.id) as agent:
+            if goals.settings(run.id).detached:  # The workers have the agent's code and its keys.
+                if model or judge or price:
+                    raise click.UsageError(f"{run.id} runs on workers, and keeps its models and prices")
+                run_sync(cluster.hand_back(goals.store, run.id, Resumption.of(**answers, **limits)))
+                return goals.get(run.id)
+            with reopen_agent(goals, run.id, model, judge, price) as agent:
                 return watcher.see_through(agent, partial(agent.resume, run.id, **answers, **limits))
 
         context.exit(watcher.report(go_on))
 
-
-def _hand_back(goals: Goals, id: str, message: str | None, approve: Any, deny: Any, **limits: Any) -> Run:
-    """The workers have the agent's code and its keys, so neither is needed here."""
-    check_ceiling(limits["max_tokens"], limits["max_cost"])
-    answers = check_text(message, "the message"), as_ids(approve, "approve"), as_ids(deny, "deny")
-    run_sync(cluster.hand_back(goals.store, id, Resumption(*answers, **limits)))
-    return goals.get(id)

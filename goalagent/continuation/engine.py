@@ -98,10 +98,11 @@ class Engine:
         check_positive(lease_seconds or 0, "lease_seconds")
         now = clock.now if isinstance(clock, Clock) else clock
         self.store, self.lease_seconds = as_store(store), lease_seconds
-        self.clock: Callable[[], datetime] = now if now is utc_now else lambda: in_utc(now(), "the clock's time")
+        read_clock = now if now is utc_now else lambda: in_utc(now(), "the clock's time")
+        self.clock: Callable[[], datetime] = read_clock
         self.new_id: Callable[[], str] = lambda: check_id(new_id())
         hooks = hooks or Hooks()
-        self.moves: Callable[[Tx], Moves] = lambda tx: Moves(tx, self.clock(), hooks, on_change)
+        self.moves: Callable[[Tx], Moves] = lambda tx: Moves(tx, read_clock(), hooks, on_change)
         self._advancer = Advancer(self.store, self.moves, self.new_id, lease_seconds)
 
     async def create(

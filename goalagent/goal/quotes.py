@@ -118,6 +118,13 @@ class Quotable:
         self._texts = [(exhibit, _Text(exhibit.body)) for exhibit in exhibits]
 
     def find(self, quote: str) -> Exhibit | None:
+        found = self._find(quote)
+        # An error often repeats the name or the arguments of its call, and those are the agent's own words.
+        if found and found.call and found.call.get("is_error") and _squeeze(quote) in _squeeze(found.label + found.arguments):
+            return Quotable(each for each, _ in self._texts if not (each.call and each.call.get("is_error"))).find(quote)
+        return found
+
+    def _find(self, quote: str) -> Exhibit | None:
         quote = quote.replace(_WALL, "").strip()
         if not self._texts or not quote:
             return None

@@ -31,7 +31,7 @@ from goalagent.models.model import ModelError
 from goalagent.orchestration import spawns
 from goalagent.orchestration.spawns import SubGoal
 from goalagent.runtime.agent import Agent
-from goalagent.runtime.planning import check_text
+from goalagent.runtime.opening import check_text
 from goalagent.store.transaction import Tx
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class GoalServer:
         require_mcp()
         self._onlooker = Onlooker(agent, checks, check_timeout)
         self._spells = Spells(agent, max_tokens, max_cost, max_time, max_attempts, max_turns, on_event)
-        self._goals, crew, settings = agent.goals, agent.runtime.crew, agent._settings
+        self._goals, crew, settings = agent.goals, agent.runtime.crew, agent.settings
         self._since: str | None = None
         self._delegated: set[SubGoal] = set()
         self._calls: set[asyncio.Task[str]] = set()

@@ -57,7 +57,7 @@ class Spells:
         max_turns: int | None,
         on_event: Callable[[Event], Any] | None,
     ) -> None:
-        crew, settings = agent.runtime.crew, agent._settings
+        crew, settings = agent.runtime.crew, agent.settings
         check_ceiling(max_tokens, max_cost)
         check_positive(max_time, "max_time")
         if max_cost:

@@ -20,7 +20,7 @@ class Onlooker:
     """
 
     def __init__(self, agent: Agent, checks: Iterable[Check] | Check, check_timeout: float | None) -> None:
-        self.workspace = workspace = agent._settings.workspace
+        self.workspace = workspace = agent.settings.workspace
         checks, judge = as_checks(checks), agent.runtime.crew.main.evaluator
         self.has_checks, self.has_judge = bool(checks), judge is not None
         seconds = check_timeout or CHECK_TIMEOUT_SECONDS

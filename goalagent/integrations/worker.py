@@ -77,7 +77,7 @@ class FrameworkWorker(ABC):
         """Run the agent to its answer. Returns that, and the whole conversation."""
 
     async def attempt(self, session: Session) -> str:
-        purse, history = Purse(session, self._prices, session.needs_price), History(session, self)
+        purse, history = Purse(session, {**session.prices, **self._prices}, session.needs_price), History(session, self)
         token = current_meter.set(_once(current_meter.get()))
         try:
             with watch(purse):

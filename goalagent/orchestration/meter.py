@@ -61,7 +61,7 @@ class Meter:
         on_spend: Callable[[Call], None] | None = None,
     ) -> None:
         self._ledger, self._spender, self._stage, self._books = ledger, spender, stage, books
-        self._needs_price, self._on_spend = needs_price, on_spend
+        self.needs_price, self._on_spend = needs_price, on_spend
 
     async def hold(
         self, name: str, profile: Profile, input_bound: int, max_tokens: int, *, spare: Amount | None = None
@@ -70,7 +70,7 @@ class Meter:
 
         With `spare`, the room to leave for a verdict, the call is a worker's, whose output cap may be lowered.
         """
-        if profile.price is None and self._needs_price:
+        if profile.price is None and self.needs_price:
             raise no_price(name)
         input_bound += profile.framing_tokens
         input_rate, output_rate = profile.price.worst_rates(input_bound) if profile.price else (0, 0)

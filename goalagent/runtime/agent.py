@@ -12,24 +12,23 @@ from goalagent.agent.tool import Tool
 from goalagent.base.calls import sync
 from goalagent.base.clock import Clock
 from goalagent.base.errors import AlreadyExistsError, InvalidValueError, StateError
-from goalagent.base.schemas import shape_of
 from goalagent.base.text import keep_environment_secrets
 from goalagent.base.values import Json, check_positive
 from goalagent.continuation import tables
 from goalagent.continuation.engine import LEASE_SECONDS
-from goalagent.continuation.records import Status
+from goalagent.continuation.records import Status, check_kind
 from goalagent.goal.checks import Check
 from goalagent.models.asking import Retry
 from goalagent.models.model import LanguageModel, Price
-from goalagent.orchestration.ledger import Ledger, check_ceiling
+from goalagent.orchestration.ledger import Ledger
 from goalagent.orchestration.spawner import Spawner
 from goalagent.runtime import cluster, runs
 from goalagent.runtime.cluster_offers import Offers
 from goalagent.runtime.crew import Crew, JudgeLike, NamedAgent, ToolLike
 from goalagent.runtime.goals import Goals
-from goalagent.runtime.opening import NewRun, Resumption, as_ids
+from goalagent.runtime.opening import NewRun, Resumption, check_text
 from goalagent.runtime.outbox import events_of, report_finished
-from goalagent.runtime.planning import Options, as_checks, check_text, code_for, plan, require_prices
+from goalagent.runtime.planning import Options, as_checks, code_for, output_shape, plan, require_prices
 from goalagent.runtime.recipes import arguments_of, recipe_of
 from goalagent.runtime.run import PendingCall, Run
 from goalagent.runtime.runner import AlreadyRunningError, Runner, Runtime
@@ -41,7 +40,7 @@ from goalagent.workspace.workspace import Workspace
 OnEvent = Callable[[Event], Any] | None
 Calls = bool | str | PendingCall | Iterable[str | PendingCall] | None
 
-_REMEMBERED_RUNS = 1000
+_REMEMBERED_RUNS = 100_000
 _WATCH_SECONDS = 0.1
 
 
@@ -104,6 +103,11 @@ class Agent:
         keep_environment_secrets()
         check_positive(lease_seconds, "lease_seconds")
         spawner, prices = spawner or Spawner(), dict(prices or {})
+        for value, kind, what in (
+            (spawner, Spawner, "spawner"),
+            *((each, Price, "a price") for each in prices.values()),
+        ):
+            check_kind(value, kind, what)
         named: dict[str, Any] = {**spawner.agents, **(agents or {})}
         instructions = check_text(instructions, "the instructions") or ""
         crew = Crew(model, evaluator, instructions, tools, hand_on, named, prices, context_window, worker)
@@ -113,7 +117,7 @@ class Agent:
         if workspace and self.store.files:
             workspace = replace(workspace, state=tuple(dict.fromkeys((*workspace.state, *self.store.files))))
         recipe = recipe_of(crew, named, model, evaluator, worker, prices, context_window)
-        self._settings = Settings(
+        self.settings = Settings(
             judged=crew.main.evaluator is not None,
             approve=frozenset([approve] if isinstance(approve, str) else approve),
             unattended=unattended,
@@ -123,7 +127,7 @@ class Agent:
             workspace=workspace,
             recipe=recipe,
         )
-        crew.goal_grant(self._settings)
+        crew.goal_grant(self.settings)
         self.runtime = Runtime(crew, Ledger(self.store), clock or Clock(), retry, lease_seconds)
         self.goals = Goals(self.store)
         self.offers = Offers(crew, recipe, name, offers)
@@ -131,14 +135,30 @@ class Agent:
 
     @classmethod
     def of_run(
-        cls, id: str, store: StoreLike = None, *, tools: Iterable[Tool] = (), worker: OutsideWorker | None = None
+        cls,
+        id: str,
+        store: StoreLike = None,
+        *,
+        tools: Iterable[Tool] = (),
+        worker: OutsideWorker | None = None,
+        model: str | None = None,
+        evaluator: str | None = None,
+        prices: Mapping[str, Price] | None = None,
     ) -> Self:
         """The agent that a stored run began with. Raises `InvalidValueError` if that held code, which is not stored.
 
-        Where its recipe names the sources of tools or of a worker, pass what those sources give.
+        Where its recipe names the sources of tools or of a worker, pass what those sources give. `model` and
+        `evaluator` replace its own, and `prices` add to them.
         """
         goals = Goals(store)
-        return cls(store=goals.store, **arguments_of(id, goals.settings(id), tools, worker))
+        arguments = arguments_of(id, goals.settings(id), tools, worker)
+        if model or evaluator:
+            arguments |= {"model": model or arguments["model"], "evaluator": evaluator or arguments["evaluator"]}
+            named = (spec for agent in arguments["agents"].values() for spec in (agent.model, agent.evaluator))
+            used = {arguments["model"], arguments["evaluator"], *named}
+            arguments["prices"] = {spec: price for spec, price in arguments["prices"].items() if spec in used}
+        arguments["prices"] = {**arguments["prices"], **(prices or {})}
+        return cls(store=goals.store, **arguments)
 
     async def apursue(self, condition: str, *, on_event: OnEvent = None, **options: Unpack[GoalOptions]) -> Run:
         """Work until `condition` is proven, or something stops the run. The result's `status` and `reason` say which.
@@ -153,7 +173,7 @@ class Agent:
           `max_turns` this goal. With neither of the first two, the limits are 10,000,000 tokens and $10.
         - `on_event`: a function, sync or async, that receives each `Event`.
         """
-        planned = await plan(self.runtime.crew, self.store, self._settings, condition, Options(**options))
+        planned = await plan(self.runtime.crew, self.store, self.settings, condition, Options.of(options))
         return await self._start(*planned, on_event)
 
     async def amap(
@@ -171,7 +191,7 @@ class Agent:
         """
         if items is None:
             raise InvalidValueError("items is a list or another iterable of items, not None")
-        planned = await plan(self.runtime.crew, self.store, self._settings, condition, Options(**options), items)
+        planned = await plan(self.runtime.crew, self.store, self.settings, condition, Options.of(options), items)
         return await self._start(*planned, on_event)
 
     async def asubmit(
@@ -185,7 +205,7 @@ class Agent:
 
         The options are those of `pursue` or, with `items`, of `map`. `wait_for` gives the result.
         """
-        new, code = await plan(self.runtime.crew, self.store, self._settings, condition, Options(**options), items)
+        new, code = await plan(self.runtime.crew, self.store, self.settings, condition, Options.of(options), items)
         self.offers.require(new.settings, code, options.get("output_type"))
         await cluster.submit(self.store, new, self.offers.queue)
         self._remember(new.id, code)
@@ -197,7 +217,7 @@ class Agent:
         return await self._read(id, output_type)
 
     async def _read(self, id: str, output_type: Any, on_event: OnEvent = None) -> Run:
-        code = self._code.get(id, Code()) if output_type is None else Code(output=shape_of(output_type))
+        code = self._code.get(id, Code()) if output_type is None else Code(output=output_shape(output_type))
         run = await self.runtime.read(id, code)
         return await report_finished(run, on_event) if on_event else run
 
@@ -207,21 +227,25 @@ class Agent:
             try:
                 if root is None:
                     self._remember(new.id, code)
-                    return await Runner(self.runtime, new.id, new.settings, code, on_event).start(new)
+                    return self._forget_ended(
+                        await Runner(self.runtime, new.id, new.settings, code, on_event).start(new)
+                    )
                 new.require_same(root, row)
                 assert row is not None
                 self._remember(new.id, code)
                 if not row.claimed:
                     run = await self.runtime.read(new.id, code)
                     if run.status is Status.INTERRUPTED and row.settings.detached:
-                        await cluster.hand_back(self.store, new.id, Resumption())
+                        await cluster.hand_back(self.store, new.id, Resumption(agent=self.settings))
                         await cluster.until_rest(self.store, new.id)
                         run = await self._read(new.id, None, on_event)
                     elif run.status is Status.INTERRUPTED:
-                        run = await Runner(self.runtime, new.id, row.settings, code, on_event).resume(Resumption())
+                        run = await Runner(self.runtime, new.id, row.settings, code, on_event).resume(
+                            Resumption(agent=self.settings)
+                        )
                     elif on_event:
                         await report_finished(run, on_event)
-                    return run
+                    return self._forget_ended(run)
             except AlreadyExistsError:
                 if root is not None or not await self.store.read(lambda tx: tables.find(tx, new.id)):
                     raise
@@ -236,9 +260,14 @@ class Agent:
             if len(self._code) > _REMEMBERED_RUNS:
                 self._code.pop(next(iter(self._code)), None)
 
+    def _forget_ended(self, run: Run) -> Run:
+        if run.status.terminal:
+            self._code.pop(run.id, None)
+        return run
+
     async def aresume(
         self,
-        id: str,
+        id: str | Run,
         *,
         message: str | None = None,
         approve: Calls = None,
@@ -262,18 +291,19 @@ class Agent:
         Raises `StateError` if another runner is working on it.
         """
         keep_environment_secrets()
-        check_ceiling(max_tokens, max_cost)
-        check_positive(max_time, "max_time")
-        if max_cost:
-            require_prices(self.runtime.crew)
-        answers = check_text(message, "the message"), as_ids(approve, "approve"), as_ids(deny, "deny")
-        resumption = Resumption(*answers, max_tokens, max_cost, max_attempts, max_turns, max_time)
+        id = id.id if isinstance(id, Run) else id
+        limits = {"max_tokens": max_tokens, "max_cost": max_cost, "max_time": max_time}
+        resumption = Resumption.of(
+            message, approve, deny, max_attempts=max_attempts, max_turns=max_turns, agent=self.settings, **limits
+        )
         root = await self.store.read(lambda tx: tables.load(tx, tables.load(tx, id).root_id))
         settings, known = await self.goals.asettings(id), self._code.get(root.id, Code())
         if root.status.terminal:
-            if any(answers):
+            if resumption.answers:
                 raise StateError("answer", root.status, root.phase, "start a new goal to go on from it")
             return await self._read(root.id, output_type, on_event)
+        if max_cost or settings.needs_price:
+            require_prices(self.runtime.crew)
         if settings.detached:
             await cluster.hand_back(self.store, root.id, resumption)
             return await self._read(root.id, output_type, on_event)
@@ -282,7 +312,7 @@ class Agent:
         self._remember(root.id, code)
         if settings.workspace:
             settings.workspace.folder()
-        return await Runner(self.runtime, root.id, settings, code, on_event).resume(resumption)
+        return self._forget_ended(await Runner(self.runtime, root.id, settings, code, on_event).resume(resumption))
 
     def stream(self, condition: str, **options: Unpack[GoalOptions]) -> AsyncIterator[Event]:
         """`pursue`, as an async iterator of events. The last is `Finished`. Closing it early interrupts the run."""

@@ -122,7 +122,7 @@ class Crew:
         self._default = cache(partial(self._model, model, context_window))
         self.main = Role(worker or self._default(), self._evaluator(evaluator, self._default), instructions)
         self.named = {name: self._role(name, agent) for name, agent in agents.items()}
-        if unused := prices.keys() - {each.name for each in self.models()}:
+        if not self._outside and (unused := prices.keys() - {each.name for each in self.models()}):
             raise InvalidValueError(f"a price is given for {', '.join(sorted(unused))}, which no agent or judge uses")
 
     def _tools_inside(self, worker: OutsideWorker | None) -> frozenset[str]:
@@ -182,7 +182,8 @@ class Crew:
             worker = self._model(model, agent.context_window)
         tools = None if agent.tools is None else self._add(agent.tools)
         if agent.worker:
-            tools = self._tools_inside(agent.worker) | (frozenset({DELEGATE}) if tools is None else tools)
+            inside = self._tools_inside(agent.worker)
+            tools = inside | {DELEGATE} if tools is None else tools
         return Role(
             worker,
             self.main.evaluator if agent.evaluator is None else self._evaluator(agent.evaluator, self._default),
@@ -257,4 +258,4 @@ class Crew:
         base = prompt("worker_compact" if role.model and role.model.profile.compact else "worker")
         system = scrub("\n\n".join(filter(None, (base, role.instructions, project))))
         encoded = encode((role.model and role.model.name, system, offered)).encode()
-        return Kit(system, tools, offered, blake2b(encoded, digest_size=8).hexdigest(), len(encoded))
+        return Kit(system, tools, offered, blake2b(encoded, digest_size=8).hexdigest(), len(encoded), self._prices)

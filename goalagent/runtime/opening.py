@@ -1,20 +1,23 @@
 """The two transactions that set a run going: the one that creates it, and the one that resumes it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from goalagent.agent import journal
 from goalagent.agent.entries import Consent, Entry, Heard
 from goalagent.agent.turn import APPROVAL
-from goalagent.base.errors import AlreadyExistsError, InvalidValueError, StateError
+from goalagent.base.errors import AlreadyExistsError, InvalidValueError, StateError, TooLargeError
+from goalagent.base.text import scrub
+from goalagent.base.values import check_positive
 from goalagent.continuation import tables
 from goalagent.continuation.engine import describe_raise, raise_limits
 from goalagent.continuation.moves import Moves
 from goalagent.continuation.records import TERMINAL, Execution, Grant, Limits, Target
 from goalagent.goal.state import prepare
 from goalagent.orchestration import accounts
-from goalagent.orchestration.ledger import raise_ceiling
+from goalagent.orchestration.ledger import check_ceiling, raise_ceiling
+from goalagent.orchestration.spawner import MAX_OBJECTIVE_CHARS
 from goalagent.runtime import resting, runs
 from goalagent.runtime.settings import Settings
 from goalagent.runtime.tree import CONTROLLER, WORKER
@@ -62,7 +65,10 @@ class NewRun:
 
 @dataclass(frozen=True, slots=True)
 class Resumption:
-    """What a person brings to a resting run. `approve` and `deny` hold ids of pending calls, or are true for all."""
+    """What a person brings to a resting run. `approve` and `deny` hold ids of pending calls, or are true for all.
+
+    `agent` is the settings of the agent that resumes it.
+    """
 
     message: str | None = None
     approve: bool | frozenset[str] = False
@@ -72,6 +78,19 @@ class Resumption:
     max_attempts: int | None = None
     max_turns: int | None = None
     max_time: float | None = None
+    agent: Settings | None = None
+
+    @classmethod
+    def of(cls, message: str | None, approve: Any, deny: Any, **rest: Any) -> "Resumption":
+        """From what a caller gave. Raises `InvalidValueError`."""
+        given = cls(check_text(message, "the message"), _as_ids(approve, "approve"), _as_ids(deny, "deny"), **rest)
+        check_ceiling(given.max_tokens, given.max_cost)
+        check_positive(given.max_time, "max_time")
+        return given
+
+    @property
+    def answers(self) -> bool:
+        return bool(self.message or self.approve or self.deny)
 
     def apply(self, moves: Moves, root: Execution) -> None:
         if root.status in TERMINAL:
@@ -79,7 +98,9 @@ class Resumption:
         tx, row = moves.tx, runs.load(moves.tx, root.id)
         settings = row.settings
         notes = [raise_ceiling(tx, root.id, self.max_tokens, self.max_cost)]
-        amended: dict[str, Any] = {"needs_price": True} if self.max_cost else {}
+        amended: dict[str, Any] = _taken_over(settings, self.agent) if self.agent else {}
+        if self.max_cost:
+            amended["needs_price"] = True
         if self.max_time:
             notes.append(describe_raise({"max_time": (settings.max_time or 0, self.max_time)}))
             amended["max_time"] = self.max_time
@@ -118,7 +139,32 @@ class Resumption:
             journal.append(moves.tx, root.id, [Heard(self.message)])
 
 
-def as_ids(calls: Any, name: str) -> bool | frozenset[str]:
+def _taken_over(run: Settings, agent: Settings) -> dict[str, Any]:
+    """Of a run's rules and those of the agent that goes on with it, the stricter hold. A new model is remembered."""
+    changes: dict[str, Any] = {"approve": run.approve | agent.approve}
+    if (old := run.workspace) and (new := agent.workspace) and old != new and old.root == new.root:
+        changes["workspace"] = replace(
+            old,
+            protect=(*old.protect, *(each for each in new.protect if each not in old.protect)),
+            hide=(*old.hide, *(each for each in new.hide if each not in old.hide)),
+            read_only=old.read_only or new.read_only,
+            shell=old.shell and new.shell,
+            unconfined=old.unconfined and new.unconfined,
+        )
+    if run.recipe and agent.recipe and not run.detached:
+        changes["recipe"] = agent.recipe
+    return {name: value for name, value in changes.items() if value != getattr(run, name)}
+
+
+def check_text(text: str | None, name: str) -> str | None:
+    if text is not None and not isinstance(text, str):
+        raise InvalidValueError(f"{name} must be text, not {type(text).__name__}")
+    if text and len(text) > MAX_OBJECTIVE_CHARS:
+        raise TooLargeError(f"{name} has {len(text):,} characters and the limit is {MAX_OBJECTIVE_CHARS:,}")
+    return scrub(text.strip()) or None if text else None
+
+
+def _as_ids(calls: Any, name: str) -> bool | frozenset[str]:
     """One pending call, its id, several of either, or true for all."""
     if calls is None or isinstance(calls, bool):
         return bool(calls)

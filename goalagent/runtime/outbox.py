@@ -69,7 +69,8 @@ class Outbox:
     def _deliver_in_thread(self) -> None:
         while self._events:
             try:
-                self._consumer(self._events.popleft())
+                if asyncio.iscoroutine(result := self._consumer(self._events.popleft())):
+                    asyncio.run_coroutine_threadsafe(result, self._loop).result()
             except (Exception, SystemExit):
                 self._report()
 

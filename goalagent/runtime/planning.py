@@ -1,7 +1,7 @@
 """Checking what a caller asks for, before anything is stored or spent."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
@@ -13,7 +13,7 @@ from goalagent.agent.entries import Entry, Item
 from goalagent.base.calls import in_thread
 from goalagent.base.errors import InvalidValueError, StateError, TooLargeError
 from goalagent.base.schemas import Shape, shape_of
-from goalagent.base.text import keep_environment_secrets, scrub
+from goalagent.base.text import holds_secret, keep_environment_secrets, scrub
 from goalagent.base.values import Json, check_id, check_positive, copy_payload, encode
 from goalagent.continuation import tables
 from goalagent.continuation.engine import random_id
@@ -26,7 +26,7 @@ from goalagent.orchestration.spawner import DELEGATE, MAX_OBJECTIVE_CHARS
 from goalagent.runtime import runs
 from goalagent.runtime.crew import Crew
 from goalagent.runtime.fanning import items_of
-from goalagent.runtime.opening import NewRun
+from goalagent.runtime.opening import NewRun, check_text
 from goalagent.runtime.settings import (
     CHECK_TIMEOUT_SECONDS,
     DEFAULT_MAX_COST,
@@ -57,19 +57,22 @@ class Options:
     max_turns: int | None = None
     max_time: float | None = None
 
-
-def check_text(text: str | None, name: str) -> str | None:
-    if text is not None and not isinstance(text, str):
-        raise InvalidValueError(f"{name} must be text, not {type(text).__name__}")
-    if text and len(text) > MAX_OBJECTIVE_CHARS:
-        raise TooLargeError(f"{name} has {len(text):,} characters and the limit is {MAX_OBJECTIVE_CHARS:,}")
-    return scrub(text.strip()) or None if text else None
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Options":
+        if unknown := given.keys() - cls.__annotations__.keys():
+            raise TypeError(f"a goal has no option {min(unknown)!r}; its options are {', '.join(cls.__annotations__)}")
+        return cls(**given)
 
 
 def as_checks(checks: Iterable[Check] | Check | None) -> tuple[Check, ...]:
     if checks is None:
         return ()
     return tuple(checks) if isinstance(checks, Iterable) and not isinstance(checks, str) else (checks,)
+
+
+def output_shape(output_type: Any) -> Shape | None:
+    """An answer is text already, so `str` asks for nothing."""
+    return None if output_type is None or output_type is str else shape_of(output_type)
 
 
 def require_prices(crew: Crew) -> None:
@@ -96,8 +99,12 @@ async def plan(
     if max_tokens is None and not any(m.profile.price and m.profile.price.output for m in crew.models()):
         max_tokens = DEFAULT_MAX_TOKENS  # Free models would never reach a dollar limit.
     Checked(checks, crew.main.evaluator, timeout_seconds=options.check_timeout)
-    code = Code(checks, None if options.output_type is None else shape_of(options.output_type))
+    code = Code(checks, output_shape(options.output_type))
     commands = [getattr(each, "command", each) for each in checks if isinstance(each, str | JUnitCheck)]
+    context = copy_payload(options.context, "the context")
+    for name, text in (("a check's command", " ".join(map(str, commands))), ("the context", encode(context))):
+        if holds_secret(text):
+            raise InvalidValueError(f"{name} holds a provider's key or the store's password, and would be stored with it")
     settings = msgspec.structs.replace(
         base,
         task=task,
@@ -105,7 +112,7 @@ async def plan(
         check_timeout=options.check_timeout,
         check_folder=os.getcwd() if commands and base.workspace is None else None,
         output_schema=code.output.schema if code.output else None,
-        context=copy_payload(options.context, "the context"),
+        context=context,
         max_time=options.max_time,
         needs_price=options.max_cost is not None,
     )
@@ -120,8 +127,8 @@ async def plan(
         after = getattr(options.after, "id", options.after)
         if items is not None:
             raise InvalidValueError("a fan-out cannot follow a conversation: leave out after=")
-        entry, context = await store.read(lambda tx: _bequest(tx, after, options.context), large=True)
-        settings, entries = msgspec.structs.replace(settings, after=after, context=context), [entry]
+        entries, context = await store.read(lambda tx: _bequest(tx, after, context, id), large=True)
+        settings = msgspec.structs.replace(settings, after=after, context=context)
     if workspace := settings.workspace or (Workspace(settings.check_folder) if settings.check_folder else None):
         instructions = await in_thread(_look_at, workspace, [str(each) for each in commands])
         settings = msgspec.structs.replace(settings, project_instructions=instructions if settings.workspace else "")
@@ -152,17 +159,17 @@ def _describe_fan_out(condition: str | Callable[[Any], str], count: int) -> str:
     return f"For each of {count:,} items: {each}"[:4000].strip()
 
 
-def _bequest(tx: Tx, id: str, context: Json) -> tuple[Entry, Json]:
+def _bequest(tx: Tx, id: str, context: Json, heir: str) -> tuple[list[Entry], Json]:
     """The earlier goal's conversation, and the context to go on with."""
+    if retried := runs.find(tx, heir):  # It has its copy, and the earlier goal may be gone by now.
+        return [], retried.settings.context if context is None else context
     earlier = tables.load(tx, id)
     row = runs.load(tx, earlier.root_id)
     if row.claimed:
         raise StateError("follow its conversation", "running", earlier.phase, f"wait for {id} to stop")
     if row.settings.items is not None and not earlier.parent_id:
         raise InvalidValueError(f"{id} is a fan-out, which has no conversation of its own")
-    return journal.replay(tx, id).bequest(), row.settings.context if context is None else copy_payload(
-        context, "the context"
-    )
+    return [journal.replay(tx, id).bequest()], row.settings.context if context is None else context
 
 
 def code_for(
@@ -180,7 +187,7 @@ def code_for(
     if settings.judged and crew.main.evaluator is None:
         raise InvalidValueError(f"{id} began with a judge, and cannot go on without one")
     given = iter(functions)
-    output = known if output_type is None else shape_of(output_type)
+    output = known if output_type is None else output_shape(output_type)
     if output and output.schema != settings.output_schema:
         raise InvalidValueError(f"{id} began with another output_type")
     if output is None and settings.output_schema is not None:

@@ -132,7 +132,8 @@ class Runner:
                 error.add_note(f"The goal {self._id} is stored, and resume({self._id!r}) goes on with it.")
             raise
         finally:
-            tree.close()
+            tree.forget()
+            del self._driver.tree
             if outbox:
                 await outbox.drain()
 

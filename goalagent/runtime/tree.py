@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from weakref import WeakMethod
 
 from goalagent.agent.delegation import Delegation
 from goalagent.agent.events import Emit, GoalChanged, Notice
@@ -67,7 +68,8 @@ class Tree:
         self.root_id, self.settings, self.crew, self.ledger = root_id, settings, crew, ledger
         self.checks, self.output = code.checks, code.output
         self.clock, self.retry, self.emit, self._on_change = clock, retry, emit, on_change
-        self.engine = Engine(ledger.store, clock=clock.now, lease_seconds=lease_seconds, on_change=self._changed)
+        changed = WeakMethod(self._changed)  # Without a cycle, a busy service is spared the collector's pauses.
+        self.engine = Engine(ledger.store, clock=clock.now, lease_seconds=lease_seconds, on_change=lambda goal: (to := changed()) and to(goal))
         self.spawner = Spawner(
             agents=crew.profiles(),
             max_depth=settings.max_depth + (settings.items is not None),  # An item is as free as a root.
@@ -87,9 +89,9 @@ class Tree:
             self.emit(goal_changed(execution))
         self._on_change(execution)
 
-    def close(self) -> None:
-        """Let go of everything. Its parts refer to one another, and a service cannot afford the collector's pauses."""
-        vars(self).clear()
+    def forget(self) -> None:
+        """Drop the conversations of the goals that rest."""
+        self._pursuits.clear()
 
     def notify(self, text: str) -> None:
         if self.emit:

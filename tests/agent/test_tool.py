@@ -1,4 +1,5 @@
 import asyncio
+import sqlite3
 import sys
 import threading
 from datetime import date
@@ -133,8 +134,24 @@ def test_a_tool_that_no_model_could_call_is_refused_when_it_is_made():
 
     def opaque(lock: threading.Thread): ...
 
-    for function in (loose, opaque, lambda: 1, "read_file"):
+    async def stream():
+        yield 1
+
+    for function in (loose, opaque, stream, lambda: 1, "read_file"):
         with pytest.raises(InvalidValueError):
             tool(function)
     with pytest.raises(InvalidValueError, match="two tools"):
         Agent(Team({}), tools=[order, tool(name="order")(lambda: 1)])
+
+
+def test_a_method_can_be_a_tool_and_return_a_database_s_rows():
+    class Shop:
+        def __init__(self):
+            self.db = sqlite3.connect(":memory:", check_same_thread=False)
+            self.db.row_factory = sqlite3.Row
+
+        @tool(repeatable=True)
+        def stock(self, sku: str):
+            return self.db.execute("SELECT ? AS sku, 3 AS count", (sku,)).fetchall()
+
+    assert outcomes([Shop().stock], ToolCall("stock", {"sku": "a"})) == [(False, '[{"sku":"a","count":3}]')]

@@ -260,3 +260,15 @@ def test_tools_of_an_mcp_server_are_offered_again_on_resume(cli, server, folder)
     server.judge(proven("sunny all day"))
     stopped = cli("run", "the weather is known", "--mcp", "mcp.json", "--max-tokens", "1k")
     assert cli(*stopped.offered("Go on")).out == "Sunny.\n"
+
+
+def test_a_run_can_go_on_with_another_model_which_is_remembered(cli, server):
+    asked = []
+    server.script(lambda request: asked.append(request["model"]) or Refusal(404, "no such model"))
+    cli("run", "x", "--id", "g", "--model", "openai-chat:tpyo", "--price", "1,2", "--max-cost", 5)
+
+    assert "--price" in cli("resume", "g", "--model", "openai-chat:typo").err
+    cli("resume", "g", "--model", "openai-chat:typo", "--price", "1,2")
+    cli("resume", "g")
+
+    assert asked == ["tpyo", "typo", "typo"]

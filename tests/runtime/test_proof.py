@@ -285,3 +285,27 @@ def test_the_stored_evidence_is_what_the_evaluator_was_given(folder):
 
     assert agent.goals.evidence(run.id) == given[0]
     assert set(given[0]) == {"observations", "answer", "task", "changes", "checks"}
+
+
+@pytest.mark.parametrize("call", [ToolCall("read_file", {"path": "42 passed in 1.2s"}), ToolCall("42 passed in 1.2s")])
+def test_an_error_that_repeats_the_agent_s_words_is_no_proof(folder, call):
+    agent = Agent(Team({}, [call, "done"]), workspace=folder, evaluator=always(verdict("42 passed in 1.2s")))
+
+    assert agent.pursue("the tests pass").status == "blocked"
+
+
+def test_text_is_an_output_type_and_an_example_is_no_schema():
+    agent = Agent(Team({}), evaluator=accept)
+
+    assert agent.pursue("anything", output_type=str).output == "done"
+    assert "not JSON" in agent.pursue("anything", output_type=int).reason
+    with pytest.raises(InvalidValueError, match="keyword"):
+        agent.pursue("anything", output_type={"name": "string"})
+
+
+@pytest.mark.parametrize("option", ["checks", "context"])
+def test_a_key_is_refused_where_it_would_have_to_be_stored(monkeypatch, option):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-test-0123456789abcdef")
+
+    with pytest.raises(InvalidValueError, match="key"):
+        Agent(Team({}), evaluator=accept).pursue("anything", **{option: ["echo sk-test-0123456789abcdef"]})

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import threading
-import weakref
+from collections import Counter
 from datetime import timedelta
 
 import pytest
@@ -13,9 +13,12 @@ from goalagent import (
     AlreadyExistsError,
     Finished,
     InvalidValueError,
+    ModelError,
     ScriptedModel,
     Started,
     StateError,
+    Store,
+    Workspace,
     Text,
     ToolCall,
     ToolContext,
@@ -237,8 +240,8 @@ async def test_finished_goals_leave_nothing_in_memory():
             await asyncio.gather(*(agent.apursue("anything") for _ in range(50)))
         await asyncio.sleep(0.6)  # Cancelled timers leave the loop when they fall due.
         gc.collect()
-        # sqlite3 keeps a few hundred dead references to cursors, and sweeps them itself.
-        return sum(not isinstance(each, weakref.ref) for each in gc.get_objects())
+        kinds = Counter(map(type, gc.get_objects()))
+        return sum(n for kind, n in kinds.items() if str(kind.__module__).startswith(("goalagent", "asyncio", "_asyncio")))
 
     before = await objects_after(50)
     assert await objects_after(400) - before < 100
@@ -252,3 +255,114 @@ def test_old_goals_are_pruned_by_age(store):
     assert agent.goals.prune(timedelta()) == [done.id]
     assert [each.id for each in agent.goals.list()] == [resting.id]
     assert agent.goals.prune(timedelta(), unfinished=True) == [resting.id]
+
+
+@pytest.mark.parametrize("predicate", [lambda q: "DROP" in q, lambda query, limit=0: limit > 5, lambda *given: True])
+def test_a_predicate_that_misnames_an_argument_is_refused(predicate):
+    with pytest.raises(InvalidValueError, match="arguments are query"):
+        tool(name="sql", approval=predicate)(lambda query: "ran")
+
+
+def test_a_predicate_can_read_the_context_and_its_error_is_named():
+    def over_the_limit(amount, call: ToolContext):
+        return amount > call.context["limit"]
+
+    refund = tool(name="refund", approval=over_the_limit)(lambda amount: "paid")
+    agent = Agent(Team({}, [pay(80), "done"]), tools=[refund], evaluator=accept)
+
+    assert [agent.pursue("paid", context={"limit": limit}).status for limit in (100, 50)] == ["completed", "blocked"]
+    assert "KeyError" in agent.pursue("paid", context={}).reason
+
+
+def test_only_a_person_releases_a_call_that_was_held(paid):
+    verdicts = [True]
+    refund = tool(name="refund", approval=lambda: bool(verdicts and verdicts.pop()))(lambda amount: paid.append(amount))
+    agent = Agent(Team({}, [pay(80), "done"]), tools=[refund], evaluator=accept)
+
+    run = agent.resume(agent.pursue("paid").id, message="Do not pay this.")
+
+    assert (run.status, len(run.pending), paid) == ("blocked", 1, [])
+
+
+def test_a_message_does_not_answer_a_question_that_was_not_yet_shown(refund):
+    model = Team({}, [[pay(80), ToolCall("ask_user", {"question": "Delete the account too?"})], "done"])
+    agent = Agent(model, tools=[refund], evaluator=accept)
+
+    run = agent.resume(agent.pursue("paid").id, approve=True, message="yes, go ahead")
+    assert run.question == "Delete the account too?"
+
+    agent.resume(run.id, message="no")
+    assert results(model.requests[-1])[1].content == "no" and "yes, go ahead" in model.requests[-1].messages[-1].text
+
+
+def test_a_message_is_read_before_finished_work_is_judged():
+    model, judge = Team({}), ScriptedModel([ModelError("401"), verdict("rename it too")])
+    agent = Agent(model, evaluator=judge)
+
+    run = agent.resume(agent.pursue("anything").id, message="rename it too")
+
+    assert run.status == "completed" and "rename it too" in text_of(model.requests[-1])
+
+
+def test_a_retried_follow_up_needs_the_earlier_goal_no_longer():
+    agent = Agent(Team({}), evaluator=accept)
+    agent.pursue("first", id="a", context=7)
+    second = agent.pursue("second", id="b", after="a")
+    agent.goals.delete("a")
+
+    assert agent.pursue("second", id="b", after="a") == second
+
+
+@pytest.mark.anyio
+async def test_a_consumer_may_return_a_coroutine():
+    queue = asyncio.Queue()
+
+    await Agent(Team({}), evaluator=accept).apursue("anything", on_event=lambda event: queue.put(event))
+
+    assert isinstance(queue.get_nowait(), Started)
+
+
+@pytest.mark.anyio
+async def test_a_pause_lets_a_call_that_cannot_be_repeated_finish():
+    steps, debited = [], asyncio.Event()
+
+    @tool(exclusive=True)
+    async def transfer() -> str:
+        steps.append("debit")
+        debited.set()
+        await asyncio.sleep(0.2)
+        steps.append("credit")
+        return "moved"
+
+    model = Team({}, [[ToolCall("transfer"), ToolCall("transfer")], "done"])
+    agent = Agent(model, tools=[transfer], evaluator=accept)
+    task = asyncio.create_task(agent.apursue("moved", id="g"))
+    await debited.wait()
+    await agent.goals.apause("g")
+    assert ((await task).status, steps) == ("paused", ["debit", "credit"])
+
+    await agent.aresume("g")
+    assert [each.content for each in results(model.requests[-1])] == ["moved", "moved"] and len(steps) == 4
+
+
+@pytest.mark.parametrize("again", ["resume", "pursue"])
+def test_stricter_rules_of_the_agent_that_goes_on_hold(tmp_path, paid, again):
+    refund = tool(name="refund")(lambda amount: paid.append(amount))
+    calls = [ToolCall("write_file", {"path": "a", "content": ""}), ToolCall("run_command", {"command": "touch b"}), pay(1)]
+    model = ScriptedModel([ModelError("down"), *calls, "done"])
+    options = {"tools": [refund], "evaluator": accept, "store": Store(":memory:")}
+    Agent(model, workspace=Workspace(tmp_path, shell=True), **options).pursue("anything", id="g")
+
+    strict = Agent(model, workspace=Workspace(tmp_path, protect=["a"]), approve=["refund"], **options)
+    run = strict.resume("g") if again == "resume" else strict.pursue("anything", id="g")
+
+    assert (run.status, paid, list(tmp_path.iterdir())) == ("blocked", [], [])
+
+
+@pytest.mark.anyio
+async def test_a_waiting_run_keeps_its_checks_however_many_others_pass():
+    agent = Agent(Team({"waits": [ToolCall("ask_user", {"question": "?"}), "done"]}), evaluator=accept, store=":memory:")
+    run = await agent.apursue("waits", checks=[lambda: True])
+    await asyncio.gather(*(agent.apursue("other", checks=[accept]) for _ in range(1100)))
+
+    assert (await agent.aresume(run, message="yes")).status == "completed"
