@@ -11,11 +11,14 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _IDLE_SECONDS = 10
+_CALLERS_PER_TURN = 32
+_turnstiles: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakValueDictionary()
 _idle: list["queue.SimpleQueue[Callable[[], Callable[[], object]]]"] = []
 _loop: asyncio.AbstractEventLoop | None = None
 _starting = threading.Lock()
@@ -78,6 +81,12 @@ def _serve(inbox: "queue.SimpleQueue[Callable[[], Callable[[], object]]]") -> No
         with suppress(RuntimeError):  # The loop has closed.
             report()
         del report
+
+
+async def take_turn() -> None:
+    """Let only a few callers on in each turn of the event loop, so that hundreds at once do not hold it."""
+    async with _turnstiles.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(_CALLERS_PER_TURN)):
+        await asyncio.sleep(0)
 
 
 async def finish(future: "asyncio.Future[T]") -> T:

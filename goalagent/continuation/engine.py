@@ -2,7 +2,9 @@
 
 import asyncio
 import builtins
-import secrets
+import os
+import time
+from base64 import b32hexencode
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
@@ -49,7 +51,8 @@ def utc_now() -> datetime:
 
 
 def random_id() -> str:
-    return secrets.token_hex(6)
+    """Sixteen characters: the second, then 48 random bits. Goals of one moment thus share the pages of each index."""
+    return b32hexencode(int(time.time()).to_bytes(4) + os.urandom(6)).decode().lower()
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from goalagent.base.errors import AlreadyExistsError, InvalidValueError, NotFoundError, StoreError
-from goalagent.base.usage import Usage
+from goalagent.base.usage import NO_USAGE, Usage
 from goalagent.base.values import Json, encode, to_nanodollars
 from goalagent.continuation.records import TERMINAL, Accounting, Execution, HistoryEntry, Signal, Status
 from goalagent.store.transaction import Tx
@@ -83,9 +83,15 @@ def tree_usage(tx: Tx, root_id: str) -> Usage:
     return _usage(tx.execute(query, (root_id,)).fetchone())
 
 
-def subtree_usage(tx: Tx, execution: Execution) -> Usage:
-    rows = tx.execute(f"{_SELECT} WHERE parent_id = ?", (execution.id,)).fetchall()
-    return sum((subtree_usage(tx, _execution(row)) for row in rows), execution.accounting.usage)
+def subtree(tx: Tx, top: Execution) -> list[Execution]:
+    found = [top]
+    for execution in found:
+        found += map(_execution, tx.execute(f"{_SELECT} WHERE parent_id = ?", (execution.id,)).fetchall())
+    return found
+
+
+def subtree_usage(tx: Tx, top: Execution) -> Usage:
+    return sum((execution.accounting.usage for execution in subtree(tx, top)), NO_USAGE)
 
 
 def open_children(tx: Tx, id: str) -> list[str]:

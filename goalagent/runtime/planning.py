@@ -10,7 +10,7 @@ import msgspec
 
 from goalagent.agent import journal
 from goalagent.agent.entries import Entry, Item
-from goalagent.base.calls import in_thread
+from goalagent.base.calls import in_thread, take_turn
 from goalagent.base.errors import InvalidValueError, StateError, TooLargeError
 from goalagent.base.schemas import Shape, shape_of
 from goalagent.base.text import holds_secret, keep_environment_secrets, scrub
@@ -85,6 +85,7 @@ async def plan(
     crew: Crew, store: Store, base: Settings, condition: Any, options: Options, items: Iterable[Any] | None = None
 ) -> tuple[NewRun, Code]:
     """`base` holds the agent's own settings. With `items`, the run is a fan-out."""
+    await take_turn()
     keep_environment_secrets()
     id = check_id(random_id() if options.id is None else options.id)
     task, checks = check_text(options.task, "the task"), as_checks(options.checks)

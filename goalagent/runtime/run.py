@@ -156,7 +156,8 @@ class _Reader:
     def __init__(self, tx: Tx, top: Execution) -> None:
         row = runs.find(tx, top.root_id)
         self._tx, self._abandoned, self._settings = tx, _is_abandoned(row), row.settings if row else None
-        self._goals = {goal.id: goal for goal in tables.tree(tx, top.root_id)}
+        goals = tables.subtree(tx, top) if top.parent_id else tables.tree(tx, top.id)
+        self._goals = {goal.id: goal for goal in goals}
         self._parents = {goal.parent_id for goal in self._goals.values()}
         self._pool = pool_of(accounts.account(tx, top.pool)) if top.pool else None
 
