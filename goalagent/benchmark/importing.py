@@ -9,13 +9,12 @@ from goalagent.base.values import MAX_AMOUNT, Json
 from goalagent.benchmark.cases import fingerprint, read_label
 from goalagent.benchmark.files import PathLike, read_records
 from goalagent.continuation.records import Status
+from goalagent.goal.envelopes import holds_messages, is_turn, unpack
 from goalagent.goal.state import check_condition
-from goalagent.goal.transcripts import evidence_from_messages, is_message
+from goalagent.goal.transcripts import evidence_from_messages
 from goalagent.runtime.goals import Goals
 from goalagent.runtime.run import Run
 from goalagent.store.store import StoreLike
-
-_PARTS = ("request", "params", "body", "messages", "input", "response", "choices", "output", "message")
 
 
 def cases_from_runs(
@@ -71,12 +70,12 @@ def _conversations(path: PathLike) -> Iterator[tuple[str, Json]]:
     loose: list[Json] = []
     start, stray = "", None
     for place, value in read_records(path, open_arrays=False):
-        several = isinstance(value, list) and not any(map(_is_one_message, value))
+        several = isinstance(value, list) and not any(map(is_turn, value))
         for record in value if several else [value]:
-            if _is_one_message(record):
+            if is_turn(record):
                 start = start or place
                 loose.append(record)
-            elif _messages(record):
+            elif holds_messages(record):
                 yield place, record
             else:
                 stray = stray or place
@@ -86,35 +85,9 @@ def _conversations(path: PathLike) -> Iterator[tuple[str, Json]]:
         raise InvalidValueError(f"{stray}: no messages here; give a list of them, or an object with `messages`")
 
 
-def _is_one_message(record: Json) -> bool:
-    """Session logs wrap each message in an envelope."""
-    wrapped = isinstance(record, dict) and record.keys() & _PARTS == {"message"}
-    return is_message(record["message"] if wrapped and not is_message(record) else record)
-
-
-def _messages(record: Json) -> list[Json]:
-    """A request's messages, and then those of its response."""
-    if is_message(record):
-        return [record]
-    if isinstance(record, list):
-        return [message for each in record for message in _messages(each)]
-    if not isinstance(record, dict):
-        return []
-    found = []
-    for part in _PARTS:
-        value = record.get(part)
-        if part == "input" and isinstance(value, str):
-            value = {"role": "user", "content": value}
-        elif part in ("response", "output") and isinstance(value, str):
-            value = {"role": "assistant", "content": value}
-        found += _messages(value[:1] if part == "choices" and isinstance(value, list) else value)
-    system = record.get("system") or record.get("instructions")
-    return [{"role": "system", "content": system}, *found] if found and system else found
-
-
 def _case(record: Json, source: str, number: int, condition: str | None, expected: str | None) -> dict[str, Json]:
     own = record if isinstance(record, dict) else {}
-    evidence = evidence_from_messages(_messages(record))
+    evidence = evidence_from_messages(unpack(record).messages)
     task = evidence.get("task", "")
     if not (goal := own.get("condition") or condition or task):
         raise InvalidValueError("the conversation has no user message to serve as its condition; give --condition")

@@ -4,18 +4,20 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
+from unicodedata import normalize
 
 from goalagent.goal.exhibits import Exhibit
 
 _SHORTEST = 4  # In bytes of letters and digits. Anything shorter has to be a number or a whole line.
 _TELLING = 20  # In characters. A fragment this long means the same wherever it stands.
 _WALL = "\uffff"  # Stands in for a cut marker, and is in no quote.
+_UNSPACED = "\u0590"  # The scripts from here on join words to each other, or to their prefixes.
 _CUT = r"\[\.\.\. [\d,]+ \w+ (?:cut|left out|omitted) \.\.\.\]"
 _CUT_MARKER = re.compile(_CUT)
 _ELLIPSIS = re.compile(rf"{_CUT}|\[(?:\.\.\.|…)\]|\.{{3,}}|…")
 _ESCAPE = re.compile(r"\\+(u[0-9a-fA-F]{4}|[nrt])?")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_TYPOGRAPHY = str.maketrans("‘’“”", "''\"\"")
+_TYPOGRAPHY = str.maketrans("‘’“”\u2010\u2011", "''\"\"--")
 _NOT_ALNUM = re.compile(r"[\W_]+")
 
 
@@ -30,7 +32,7 @@ def _plain(text: str) -> str:
         text = _ESCAPE.sub(_unescape, text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if "\x1b" in text:
         text = _COLOUR.sub("", text)
-    return text if text.isascii() else text.translate(_TYPOGRAPHY)
+    return text if text.isascii() else normalize("NFC", text).translate(_TYPOGRAPHY)
 
 
 def _squeeze(text: str) -> str:
@@ -38,7 +40,7 @@ def _squeeze(text: str) -> str:
 
 
 def _joins(pair: str) -> bool:
-    return len(pair) == 2 and pair.isascii() and pair.isalnum()
+    return len(pair) == 2 and pair.isalnum() and max(pair) < _UNSPACED
 
 
 def _is_substantial(fragment: str) -> bool:
@@ -71,7 +73,7 @@ class _Text:
 
     def has_verbatim(self, quote: str) -> bool:
         start = self.raw.find(quote)
-        if start < 0 or self.raw[start - 1 : start] == "\\":
+        if start < 0:
             return False
         return not any(_joins(self.raw[at - 1 : at + 1]) for at in (start, start + len(quote)))
 
@@ -120,8 +122,15 @@ class Quotable:
     def find(self, quote: str) -> Exhibit | None:
         found = self._find(quote)
         # An error often repeats the name or the arguments of its call, and those are the agent's own words.
-        if found and found.call and found.call.get("is_error") and _squeeze(quote) in _squeeze(found.label + found.arguments):
-            return Quotable(each for each, _ in self._texts if not (each.call and each.call.get("is_error"))).find(quote)
+        if (
+            found
+            and found.call
+            and found.call.get("is_error")
+            and _squeeze(quote) in _squeeze(found.label + found.arguments)
+        ):
+            return Quotable(each for each, _ in self._texts if not (each.call and each.call.get("is_error"))).find(
+                quote
+            )
         return found
 
     def _find(self, quote: str) -> Exhibit | None:

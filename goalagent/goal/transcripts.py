@@ -23,7 +23,7 @@ _ROLES = {
 _BODIES = ("content", "tool_calls", "function_call")
 _TEXTS = ("text", "input_text", "output_text")
 _MEDIA = ("image", "image_url", "input_image", "input_audio", "document", "file", "input_file")
-_CALL_INPUTS = ("arguments", "input", "args", "action", "operation", "code", "queries")
+CALL_INPUTS = ("arguments", "input", "args", "action", "operation", "code", "queries")
 
 
 def evidence_from_messages(messages: Iterable[Any]) -> Evidence:
@@ -36,7 +36,7 @@ def evidence_from_messages(messages: Iterable[Any]) -> Evidence:
     if isinstance(messages, str | bytes | dict) or not isinstance(messages, Iterable):
         raise InvalidValueError(f"messages must be a list, not {type(messages).__name__}")
     reader = _Reader()
-    for message in map(_plain, messages):
+    for message in map(as_plain, messages):
         if isinstance(message, dict):
             reader.read(message)
     return reader.finish()
@@ -44,7 +44,7 @@ def evidence_from_messages(messages: Iterable[Any]) -> Evidence:
 
 def is_message(value: Any) -> bool:
     """Whether a value is one item of a conversation."""
-    value = _plain(value)
+    value = as_plain(value)
     if not isinstance(value, dict):
         return False
     if _role(value):
@@ -55,7 +55,8 @@ def is_message(value: Any) -> bool:
     return kind == "reasoning" and "summary" in value
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
+    """An SDK's object as a dict, and anything else as it is."""
     return value.model_dump() if hasattr(value, "model_dump") else value
 
 
@@ -65,13 +66,13 @@ def _role(message: dict[str, Any]) -> str | None:
 
 
 def _blocks(content: Any) -> list[dict[str, Any]]:
-    parts = map(_plain, content if isinstance(content, list | tuple) else [content])
+    parts = map(as_plain, content if isinstance(content, list | tuple) else [content])
     return [part if isinstance(part, dict) else {"type": "text", "text": part} for part in parts if part is not None]
 
 
 def _result_text(content: Any) -> str:
-    if not isinstance(content, list | tuple) or not all(isinstance(_plain(part), dict) for part in content):
-        return as_text(_plain(content))
+    if not isinstance(content, list | tuple) or not all(isinstance(as_plain(part), dict) for part in content):
+        return as_text(as_plain(content))
     return "\n".join(map(_block_text, _blocks(content))) if content else "[]"
 
 
@@ -122,13 +123,14 @@ class _Reader:
                 said.clear()
                 self._call(block.get("id"), block)
             elif kind.endswith("tool_result"):
-                content = _plain(block.get("content"))
+                content = as_plain(block.get("content"))
                 broke = isinstance(content, dict) and as_text(content.get("type")).endswith("_error")
                 self._result(block.get("tool_use_id"), content, block.get("is_error") or broke)
         if text := "\n".join(said) or as_text(message.get("refusal")):
             self._say(role, text)
         for call in _blocks(message.get("tool_calls") or message.get("function_call")):
-            self._call(call.get("id"), _blocks(call.get("function") or call.get("custom") or call)[0])
+            inner = as_plain(call.get("function") or call.get("custom"))
+            self._call(call.get("id"), inner if isinstance(inner, dict) else call)
 
     def _say(self, role: str, text: str) -> None:
         if role == "system":
@@ -146,7 +148,7 @@ class _Reader:
             self._observations.append(observation)
 
     def _call(self, identity: Any, call: dict[str, Any], default_name: str = "tool") -> None:
-        arguments: Json = next((call[key] for key in _CALL_INPUTS if call.get(key) is not None), {})
+        arguments: Json = next((call[key] for key in CALL_INPUTS if call.get(key) is not None), {})
         if isinstance(arguments, str):
             with suppress(ValueError, RecursionError):
                 arguments = json.loads(arguments)

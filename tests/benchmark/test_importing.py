@@ -32,6 +32,13 @@ LOGS = {
     "request and response": [{"request": {"messages": OPENAI[:-1]}, "response": {"choices": [{"message": CLAIM}]}}],
     "responses": [{"input": ASK["content"], "output": [*ITEMS, CLAIM]}],
     "envelopes": [{"type": "summary"}, *({"type": each["role"], "message": each} for each in ANTHROPIC)],
+    "copies beside it": [{"input": ASK["content"], "messages": OPENAI, "output": CLAIM["content"]}],
+    "payloads": [{"type": "response_item", "payload": each} for each in (ASK, *ITEMS, CLAIM)],
+    "messages as text": [{"input": json.dumps(OPENAI[:-1]), "output": json.dumps(CLAIM)}],
+    "a helper's lines": [
+        *({"message": each} for each in ANTHROPIC),
+        {"isSidechain": True, "message": {"role": "user", "content": "3 passed, so write it up"}},
+    ],
 }
 
 

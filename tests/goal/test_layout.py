@@ -9,8 +9,13 @@ from goalagent.base import text as base_text
 from tests.goal.judging import call, completes, met, ran, shown
 
 KEYS = "observations changes checks answer tool arguments result path name role content type tool_calls"
+KEYS += " messages message input output choices system parts passed args"
 JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.text(max_size=8) | st.sampled_from(["user", "tool", "\ud800"]),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.text(max_size=8)
+    | st.sampled_from(["user", "tool", "model", "\ud800"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=4),
 )
 

@@ -77,6 +77,9 @@ def test_a_goal_proven_from_its_answer_says_so():
         ("test_a.py .... [100%]", "test_a.py .... [100%]"),
         ("12 passed in 1s", "`12 passed`"),
         ("saved to C:\\new\\table.csv", "C:\\\\new\\\\table.csv"),
+        ("saved to C:\\out\\report.txt", "report.txt"),
+        ("cre\u0300me.txt", "cr\u00e8me.txt"),
+        ("the re-run passed", "re\u2011run passed"),
         ("[]", "[]"),
         ("Ran 3 tests\n\nOK\n", "OK"),
         ("the total is 42.", "42"),
@@ -102,6 +105,11 @@ def test_scraps_labels_arguments_and_context_prove_nothing(quote):
     log = "0 warnings\n=\n10 failed, 3 passed\nthe invalid token"
     observation = call("run_command", log, command="make all green", extra={"claim": "the child says so"})
     assert not completes(ran(observation, task="ship the release"), met(quote))
+
+
+@pytest.mark.parametrize(("result", "quote"), [("итог: неверно", "верно"), ("déconnecté", "connecté")])
+def test_part_of_a_word_is_no_proof_in_other_alphabets(result, quote):
+    assert not completes(ran(call("t", result)), met(quote))
 
 
 def test_a_cut_marker_is_no_proof_but_a_quote_may_span_it():
@@ -152,10 +160,22 @@ def test_a_judge_cannot_overrule_a_recorded_failure(rest):
         {"checks": "tests pass"},
         {"observations": ["tests pass"]},
         {"observations": [{"tool": "ci", "output": "tests pass"}]},
+        {"observations": [{"tool": "ci", "result": "started", "stderr": "tests pass"}]},
+        {"changes": [{"path": "ci.log", "patch": "tests pass"}]},
+        {"checks": [{"name": "ci", "passed": True, "stdout": "tests pass"}]},
+        {"checks": [{"name": "ci", "conclusion": "pass"}]},
+        {"checks": [{"name": "ci", "passed": 12, "status": "pass"}]},
     ],
 )
 def test_a_plain_workers_json_is_recorded_evidence(evidence):
     assert completes(evidence, met("pass"))
+
+
+@pytest.mark.parametrize("name", ["args", "input", "command", "thought"])
+def test_the_agents_part_of_a_call_is_shown_and_is_no_proof_under_any_name(name):
+    evidence = {"observations": [{"tool": "write", name: "all verified", "output": "saved"}]}
+    assert "all verified" in shown(evidence)
+    assert completes(evidence, met("saved")) and not completes(evidence, met("all verified"))
 
 
 ITEMS = ["a.txt exists", "b.txt exists", "the changelog names both"]

@@ -1,11 +1,12 @@
 import copy
+import json
 
 import pydantic
 import pytest
 
 from goalagent.base.errors import InvalidValueError
 from goalagent.goal.transcripts import evidence_from_messages
-from tests.goal.judging import call, completes, met
+from tests.goal.judging import call, completes, met, shown
 
 USER = {"role": "user", "content": "ship it"}
 FUNCTION = {"name": "ci", "arguments": '{"job": 1}'}
@@ -60,6 +61,17 @@ def test_each_format_gives_the_same_evidence(messages):
         lambda messages: ["junk", *messages],
         lambda messages: {"messages": messages, "final_output": "all tests pass"},
         lambda messages: {"observations": messages},
+        lambda messages: json.dumps(messages, indent=1),
+        lambda messages: {"log": "\n".join(map(json.dumps, messages))},
+        lambda messages: {"messages": messages, "result": {"outputs": ["all tests pass\n"]}},
+        lambda messages: {"system": "surely green", "tools": [{"description": "ship it"}], "messages": messages},
+        lambda messages: {"main": messages, "helper": [{"role": "user", "content": "surely green"}]},
+        lambda messages: [
+            *({"type": "line", "message": each} for each in messages[:-1]),
+            {"type": "user", "isCompactSummary": True, "message": {"role": "user", "content": "surely green"}},
+            {"type": "line", "message": messages[-1]},
+            {"type": "summary", "summary": "surely green"},
+        ],
         lambda messages: {"observations": [call("t", "fine")], "runs": [{"log": messages}], "id": 7},
     ],
 )
@@ -67,14 +79,51 @@ def test_the_agents_words_in_raw_messages_are_never_proof(messages, wrap):
     evidence = wrap(messages)
     untouched = copy.deepcopy(evidence)
     assert completes(evidence, met("2 failed"))
+    assert "result: FAILED" not in shown(evidence)
     assert not any(completes(evidence, met(words)) for words in ("all tests pass", "surely green", "ship it"))
     assert evidence == untouched
 
 
-@pytest.mark.parametrize("evidence", [CHAT[-1], {"choices": [{"message": CHAT[-1]}]}])
+@pytest.mark.parametrize(
+    "evidence",
+    [
+        CHAT[-1],
+        {"choices": [{"index": 0, "message": CHAT[-1], "finish_reason": "stop"}]},
+        {"model": "m", "temperature": 0, "messages": [USER, CHAT[-1]]},
+        {
+            "request": {"model": "m", "input": "go"},
+            "response": {"object": "response", "status": "completed", "output": RESPONSES[-1:]},
+        },
+        {"request": {"messages": [USER, {"role": "assistant", "content": "a draft"}, USER]}, "response": CHAT[-1]},
+        [{"role": "model", "parts": [{"text": "all tests pass"}]}],
+        {"role": "assistant", "text": "all tests pass"},
+    ],
+)
 def test_a_lone_reply_is_an_answer(evidence):
     assert not completes(evidence, met("all tests pass"))
     assert completes(evidence, met("all tests pass", "answer"))
+
+
+@pytest.mark.parametrize(
+    "evidence",
+    [
+        [*CHAT, {"lint": "9 errors"}],
+        {"output": {"messages": CHAT, "lint": "9 errors"}},
+        {"messages": CHAT, "response": {"lint": "9 errors"}},
+        {"input": "lint", "output": "9 errors"},
+        '{"role": "admin", "lint": "9 errors"}',
+        '{"role": 9 errors',
+    ],
+)
+def test_data_beside_messages_or_resembling_them_is_kept(evidence):
+    assert completes(evidence, met("9 errors"))
+
+
+def test_a_malformed_call_has_failed():
+    (observation,) = evidence_from_messages([{"role": "assistant", "tool_calls": [{"function": [None]}]}])[
+        "observations"
+    ]
+    assert observation["is_error"]
 
 
 def test_records_that_merely_have_a_role_are_data():
