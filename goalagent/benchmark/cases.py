@@ -83,8 +83,9 @@ class Cases:
         source, id = case.source or source, case.id or f"#{number}"
         # Copies of one case are no more independent than the cases of a group.
         group = case.group or fingerprint(json.loads(question))
+        turn = fingerprint(group) + fingerprint(question)  # Files are often sorted by label, even within a group.
         try:
-            row = (fingerprint(group), source, id, scrub(place), group, case.expected, question)
+            row = (turn, source, id, scrub(place), group, case.expected, question)
             self._db.execute("INSERT INTO cases VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         except sqlite3.IntegrityError:
             (first,) = self._db.execute("SELECT place FROM cases WHERE id = ? AND source = ?", (id, source)).fetchone()

@@ -213,12 +213,18 @@ class Results:
         return [seconds for rank, (seconds,) in enumerate(ordered) for _ in range(ranks.get(rank, 0))]
 
     def shared_with(self, other: "Results") -> Iterator[tuple[str, bool, bool, bool]]:
-        """For each case that both judged, by group: its group, whether it should complete, and whether each did."""
-        same = f"SELECT {_DID} FROM rows WHERE source = ? AND id = ? AND digest = ? AND {_SHOULD} = ?"
-        query = f"SELECT grp, {_DID}, source, id, digest, {_SHOULD} FROM rows ORDER BY grp"
-        for group, mine, *key in self._db.execute(query):
-            if theirs := other._db.execute(same, key).fetchone():
-                yield group, bool(key[-1]), bool(mine), bool(theirs[0])
+        """For each case that both judged, by group: its group, whether it should complete, and whether each did.
+
+        A case is known by its content and label, since default ids and sources change when a file is sorted or renamed.
+        """
+        copy = f"row_number() OVER (PARTITION BY digest, {_SHOULD} ORDER BY source, id)"
+        query = f"SELECT grp, {_DID}, digest, {_SHOULD}, {copy} FROM rows"
+        index = Scratch("CREATE TABLE theirs (grp, did, digest, should, copy, PRIMARY KEY (digest, should, copy))")
+        index.executemany("INSERT INTO theirs VALUES (?, ?, ?, ?, ?)", other._db.execute(query))
+        same = "SELECT did FROM theirs WHERE digest = ? AND should = ? AND copy = ?"
+        for group, mine, digest, should, number in self._db.execute(f"{query} ORDER BY grp"):
+            if theirs := index.execute(same, (digest, should, number)).fetchone():
+                yield group, bool(should), bool(mine), bool(theirs[0])
 
     def to_dict(self) -> dict[str, Json]:
         """What `--json` prints."""

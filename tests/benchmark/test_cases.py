@@ -96,6 +96,11 @@ def test_a_sample_holds_whole_groups_whatever_the_files_order():
     assert {each.id for each in load_cases(pairs(50)[::-1], limit=10)} == {each.id for each in sample}
 
 
+def test_a_sample_of_one_large_group_does_not_follow_a_file_sorted_by_label():
+    labels = Counter(each.expected for each in load_cases(pairs(100, group="one"), limit=50))
+    assert min(labels["complete"], labels["continue"]) >= 15
+
+
 def test_the_shared_sets_load(test_data):
     assert Counter(each.expected for each in load_cases(test_data / "judge-cases")) == {
         "complete": 257,

@@ -4,7 +4,7 @@ import pytest
 
 from goalagent import Criterion, EvaluationResult, InvalidValueError, Outcome, Price
 from goalagent.benchmark import compare, run_benchmark
-from tests.benchmark.sample import Model, bad, case, completing, good, pairs
+from tests.benchmark.sample import Model, bad, case, completing, good, pairs, write
 
 
 def difference(cases, first, second):
@@ -35,6 +35,13 @@ def test_only_the_same_cases_are_paired():
     assert "not all hold the same cases" in repr(compared)
     with pytest.raises(InvalidValueError, match="no case in common"):
         compare([run_benchmark(cases, "says-so") for cases in (pairs(3)[:1], edited[:1])])
+
+
+def test_cases_are_paired_after_their_file_is_renamed_and_sorted(tmp_path):
+    cases = [each | {"id": None} for each in pairs(3) * 2]
+    files = write(tmp_path / "old.jsonl", cases), write(tmp_path / "new.jsonl", cases[:0:-1])
+    (pair,) = compare([run_benchmark(file, completing(good(2))) for file in files]).pairs
+    assert (pair.cases, pair.recall.value) == (11, 0)
 
 
 def test_the_choice_is_the_cheapest_whose_bounds_hold():
