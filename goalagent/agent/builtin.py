@@ -1,5 +1,6 @@
 """The tools that a workspace offers. Their docstrings go to the model on every turn, so they are short."""
 
+from contextvars import ContextVar
 from functools import lru_cache
 
 from goalagent.agent.tool import Tool, ToolContext
@@ -10,6 +11,10 @@ from goalagent.workspace.workspace import Workspace
 
 COMMAND_SECONDS = 600
 MAX_COMMAND_SECONDS = 3600
+RUN_COMMAND = "run_command"
+
+current_author: ContextVar[tuple[str, str] | None] = ContextVar("goalagent_author", default=None)
+"""The workspace's root and the first snapshot of the run on whose record the file tools' writes go."""
 
 
 def workspace_tools(workspace: Workspace) -> list[Tool]:
@@ -20,7 +25,15 @@ def workspace_tools(workspace: Workspace) -> list[Tool]:
 @lru_cache(maxsize=32)
 def _build(workspace: Workspace) -> tuple[Tool, ...]:
     def files(context: ToolContext) -> Files:
-        return Files(workspace.folder(), context.notes, context.shared_since)
+        folder, (root, run) = workspace.folder(), current_author.get() or ("", "")
+
+        def write(path: str, content: bytes, mode: int | None) -> None:
+            from goalagent.workspace.authorship import open_authorship  # Loads dulwich.
+
+            with open_authorship(folder, run) as authorship:
+                authorship.write(path, content, mode)
+
+        return Files(folder, context.notes, context.shared_since, write if root == folder.root else None)
 
     def read_file(context: ToolContext, path: str, offset: int = 1, limit: int = 2000) -> str:
         """Read a text file. offset and limit count lines."""

@@ -1,5 +1,6 @@
 """A goal's decision stage: gather the evidence, run the checks, ask the judge, and notice a stall."""
 
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -68,17 +69,18 @@ class Deciding:
         if self._stalled and (pursuit.output or not (judged or pursuit.checks)):
             misfit = talk.last_words and answer_problem(talk.last_words, pursuit.output)
             reason = state.last.reason if state.last else "it gave no answer"
-            return EvaluationResult(Outcome.CONTINUE, as_reason(f"its answer does not fit: {misfit}" if misfit else reason))
+            return EvaluationResult(
+                Outcome.CONTINUE, as_reason(f"its answer does not fit: {misfit}" if misfit else reason)
+            )
         # A child that only read has no need of a look at the workspace. What an outside worker did is not all known.
         writes = bool(settings.shifts) and (pursuit.depth == 0 or not pursuit.role.model or may_have_written(talk))
         if writes and (paths := await shifts.put_back_protected(settings, self._tree.notify)):
-            return _tampered(paths)
+            return _tampered(paths, "protected files were changed", "Reach the goal without changing them.")
         changes = await shifts.changes(settings) if writes else []
         evidence = evidence_of(talk, pursuit.task, state.condition, changes)
         evaluation = evaluation_for(self._request, state, evidence)
         if pursuit.checks:
-            checked = pursuit.checked(self._judge if judged else None, self._results)
-            result = checked_result(await checked.evaluate(self._private(evaluation, pursuit.checks)))
+            result = await self._check(evaluation, judged)
         else:
             result = await self._judge(evaluation) if judged else EvaluationResult(Outcome.COMPLETE, UNVERIFIED)
         self._world = digest_of(changes, self._results)
@@ -86,9 +88,22 @@ class Deciding:
         if (examined := Examined(tuple(records), tuple(evidence.get("changes", ())[:_CHANGES_KEPT]))) != talk.examined:
             self._journal.add(examined)
         # A check runs the agent's code, which may have altered a protected file in order to pass.
-        if writes and self._results and (paths := await shifts.put_back_protected(settings, self._tree.notify)):
-            return replace(_tampered(paths), usage=result.usage)
+        if self._results and (paths := await shifts.put_back_protected(settings, self._tree.notify)):
+            advice = "A check's pass does not count if it alters them. If it is your code that does, change that."
+            tampered = _tampered(paths, "protected files were changed while the checks ran", advice)
+            return replace(tampered, usage=result.usage)
         return result
+
+    async def _check(self, evaluation: Evaluation, judged: bool) -> EvaluationResult:
+        async with AsyncExitStack() as checking:
+
+            async def judge(evaluation: Evaluation) -> EvaluationResult:
+                await checking.aclose()  # What changes while the judge thinks is no check's doing.
+                return await self._judge(evaluation)
+
+            await checking.enter_async_context(shifts.watching(self._tree.settings, check=True))
+            checked = self._pursuit.checked(judge if judged else None, self._results)
+            return checked_result(await checked.evaluate(self._private(evaluation, self._pursuit.checks)))
 
     def _private(self, evaluation: Evaluation, readers: tuple[object, ...]) -> Evaluation:
         """Code of the user's gets a copy, so that it cannot alter what later verdicts are based on."""
@@ -180,11 +195,11 @@ class Deciding:
         return parse_output(answer) if self._pursuit.output else clip(answer, 500_000)
 
 
-def _tampered(paths: list[str]) -> EvaluationResult:
+def _tampered(paths: list[str], what: str, advice: str) -> EvaluationResult:
     listed = clip(", ".join(paths), 2000)
     return EvaluationResult(
         Outcome.CONTINUE,
-        as_reason(f"protected files were changed, and have been put back: {listed}"),
-        "Reach the goal without changing them.",
+        as_reason(f"{what}, and have been put back: {listed}"),
+        advice,
         criteria=(Criterion("protected files are unchanged", "absence", listed, False, "changes"),),
     )

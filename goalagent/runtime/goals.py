@@ -20,7 +20,7 @@ from goalagent.orchestration.engine import Engine
 from goalagent.runtime import cluster, runs, shifts
 from goalagent.runtime.evidence import evidence_of
 from goalagent.runtime.run import Run, RunSummary, read_run, read_summary
-from goalagent.runtime.settings import Settings, Shift
+from goalagent.runtime.settings import Settings
 from goalagent.store.store import StoreLike, as_store
 from goalagent.store.transaction import Tx
 from goalagent.workspace.workspace import Restored
@@ -122,14 +122,14 @@ class Goals:
         return await self.store.read(lambda tx: runs.load(tx, tables.load(tx, id).root_id).settings)
 
     async def adiff(self, id: str) -> str:
-        """What a run changed in its workspace, as a unified diff. Edits made before, after or between its stretches
-        of work are left out."""
+        """What a run changed in its workspace, as a unified diff. What the user, its checks and other runs
+        changed is left out."""
         return await shifts.diff(await self.asettings(id))
 
     async def arestore(self, id: str, *, undo: bool = False) -> Restored:
         """Undo what a run changed in its workspace or, with `undo`, undo the last restore.
 
-        Files that have been edited since are left alone, and named in the result.
+        Files that have been edited since, or that someone else may have changed, are left alone and named.
         """
 
         def check(tx: Tx) -> Settings:
@@ -140,16 +140,10 @@ class Goals:
             return runs.load(tx, id).settings
 
         settings = await self.store.read(check)
-        if settings.workspace is None or not (undone := settings.restores[-1:] if undo else settings.shifts):
-            raise InvalidValueError(f"{id} has not been restored" if undo else f"{id} could not write to a workspace")
-        restored = await shifts.undo(settings, undone)
-        if not restored.paths:  # Asking twice must not bury the restore that can be undone.
-            await settings.workspace.forget({restored.undo} - set(shifts.tokens(settings)))
-            return restored
-        after = await settings.workspace.snapshot(settings.shifts[0].start)
-        await self.store.write(
-            lambda tx: runs.amend(tx, id, restores=(*settings.restores, Shift(restored.undo, after)))
-        )
+        if not settings.shifts:
+            raise InvalidValueError(f"{id} could not write to a workspace")
+        if (restored := await shifts.restore(settings, undo)) is None:
+            raise InvalidValueError(f"{id} has not been restored")
         return restored
 
     get = sync(aget)

@@ -63,7 +63,7 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Shift(msgspec.Struct, frozen=True, array_like=True):
-    """Snapshots from before and after one stretch of work. What changed between two shifts is the user's."""
+    """The snapshot with which a run began, under which its edits are kept. While it rests, `end` is set too."""
 
     start: str
     end: str | None = None
@@ -96,8 +96,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     workspace: Workspace | None = None
     project_instructions: str = ""
     shifts: tuple[Shift, ...] = ()
-    restores: tuple[Shift, ...] = ()
-    """Snapshots from before and after each restore."""
+    """One, from when a run that may write has begun."""
 
     recipe: Recipe | None = None
     detached: bool = False

@@ -1,17 +1,21 @@
-"""What a run has done to its workspace, kept apart from what the user did between its stretches of work."""
+"""What a run has done to its workspace. `goalagent.workspace.authorship` tells that from what others did."""
 
-import shutil
-import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
-from goalagent.base.calls import in_thread
-from goalagent.base.home import home
+from goalagent.base.calls import finish, in_thread
+from goalagent.base.errors import GoalAgentError
 from goalagent.base.text import clip
 from goalagent.runtime.settings import Settings, Shift
 from goalagent.workspace.workspace import Change, Restored
+
+if TYPE_CHECKING:
+    from goalagent.workspace.authorship import Authorship, PutBack
+    from goalagent.workspace.calls import Heartbeat
+
+T = TypeVar("T")
 
 
 def may_write(settings: Settings) -> bool:
@@ -19,87 +23,79 @@ def may_write(settings: Settings) -> bool:
 
 
 async def begin(settings: Settings) -> tuple[Shift, ...]:
-    """The shifts, with one under way. One that a crash left open goes on."""
-    shifts = settings.shifts
-    if settings.workspace is None or not may_write(settings) or (shifts and shifts[-1].end is None):
-        return shifts
-    if shifts and (last := shifts[-1].end) and not await settings.workspace.changes(last):
-        return (*shifts, Shift(last))
-    return (*shifts, Shift(await settings.workspace.snapshot(shifts[0].start if shifts else None)))
+    """The shifts, with one under way."""
+    if settings.workspace is None or not may_write(settings):
+        return settings.shifts
+    return (Shift(settings.shifts[0].start if settings.shifts else await settings.workspace.snapshot()),)
 
 
 async def end(settings: Settings, notify: Callable[[str], None]) -> tuple[Shift, ...]:
-    shifts = settings.shifts
-    if settings.workspace is None or not shifts or shifts[-1].end is not None:
-        return shifts
-    await put_back_protected(settings, notify)
-    return (*shifts[:-1], Shift(shifts[-1].start, await settings.workspace.snapshot(shifts[0].start)))
+    if not settings.shifts or settings.shifts[0].end is not None:
+        return settings.shifts
+    _report(await _with_authorship(settings, lambda run: run.rest()), notify)
+    return (Shift(settings.shifts[0].start, settings.shifts[0].start),)
+
+
+@asynccontextmanager
+async def watching(settings: Settings, *, check: bool = False) -> AsyncIterator[None]:
+    """Around a call that may write anywhere: what changes meanwhile is the agent's doing, or its checks'."""
+    begun: list[Heartbeat] = []
+    try:
+        if settings.shifts:
+            await _with_authorship(settings, lambda run: begun.append(run.begin_call(check)))
+        yield
+    finally:
+        if begun:
+            try:
+                # The call's result must not be lost. The next look meets the fault again, or makes up for this one.
+                with suppress(GoalAgentError):
+                    await _with_authorship(settings, lambda run: run.end_call(begun[0]))
+            finally:
+                begun[0].stop()
 
 
 async def put_back_protected(settings: Settings, notify: Callable[[str], None]) -> list[str]:
-    """Undo this shift's changes to protected files, and return their paths.
-
-    An edit that the user made meanwhile looks the same, so what is replaced is kept where they can find it.
-    """
-    workspace = settings.workspace
-    if workspace is None or not workspace.protect or not settings.shifts:
+    """Undo the run's changes to protected files, and return their paths, but for those that a check only added."""
+    if settings.workspace is None or not settings.workspace.protect or not settings.shifts:
         return []
-    start = settings.shifts[-1].start
-    if paths := [change.path for change in await workspace.changes(start) if change.protected]:
-        kept = await in_thread(_keep_copies, Path(workspace.root), paths)
-        await workspace.put_back(start, paths)
-        notify(f"put back the protected {clip(', '.join(paths), 500)}; what was there is kept in {kept}")
-    return paths
+    put_back = await _with_authorship(settings, lambda run: run.put_back())
+    _report(put_back, notify)
+    return put_back.altered
 
 
-def _keep_copies(root: Path, paths: list[str]) -> Path:
-    (replaced := home() / "replaced").mkdir(exist_ok=True)
-    kept = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=replaced))
-    for path in paths:
-        if (root / path).is_symlink() or (root / path).is_file():
-            (kept / path).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(root / path, kept / path, follow_symlinks=False)
-    return kept
+def _report(put_back: "PutBack", notify: Callable[[str], None]) -> None:
+    altered, added = (clip(", ".join(paths), 500) for paths in (put_back.altered, put_back.added))
+    if altered:
+        notify(f"put back the protected {altered}; what was there is kept in {put_back.kept}")
+    if added:
+        notify(f"a check left {added} among the protected files; that is now kept in {put_back.kept}")
 
 
 async def changes(settings: Settings) -> list[Change]:
-    """How the workspace differs from when the run began.
-
-    Once `put_back_protected` has run, a protected file can differ only by the user's own edit, which is no fault.
-    """
-    if settings.workspace is None or not settings.shifts:
-        return []
-    return [replace(each, protected=False) for each in await settings.workspace.changes(settings.shifts[0].start)]
+    """The agent's changes. Those to protected files are the business of `put_back_protected`."""
+    made = await _with_authorship(settings, lambda run: run.changes()) if settings.shifts else []
+    return [replace(each, protected=False) for each in made]
 
 
 async def diff(settings: Settings) -> str:
-    workspace = settings.workspace
-    return "".join([await workspace.diff(*span) for span in _spans(settings.shifts)]) if workspace else ""
+    return await _with_authorship(settings, lambda run: run.diff()) if settings.shifts else ""
 
 
-def _spans(shifts: tuple[Shift, ...]) -> list[tuple[str, str | None]]:
-    """Shifts with no edit of the user's between them are one."""
-    spans: list[tuple[str, str | None]] = []
-    for shift in shifts:
-        joined = spans and spans[-1][1] == shift.start
-        spans.append((spans.pop()[0] if joined else shift.start, shift.end))
-    return spans
-
-
-async def undo(settings: Settings, shifts: tuple[Shift, ...]) -> Restored:
-    """Undo these shifts, the latest first."""
-    assert settings.workspace is not None
-    steps = [await settings.workspace.restore(*span) for span in reversed(_spans(shifts))]
-    skipped = {path for step in steps for path in step.skipped}
-    return Restored(
-        steps[0].undo, tuple(sorted({path for step in steps for path in step.paths})), tuple(sorted(skipped))
-    )
-
-
-def tokens(settings: Settings) -> list[str]:
-    return [token for shift in (*settings.shifts, *settings.restores) for token in (shift.start, shift.end) if token]
+async def restore(settings: Settings, undo: bool) -> Restored | None:
+    return await _with_authorship(settings, lambda run: run.restore(undo))
 
 
 async def forget(settings: Settings) -> None:
     if settings.workspace and settings.shifts:
-        await settings.workspace.forget(tokens(settings))
+        await settings.workspace.forget(settings.shifts[0].start)
+
+
+async def _with_authorship(settings: Settings, operation: Callable[["Authorship"], T]) -> T:
+    def work() -> T:
+        from goalagent.workspace.authorship import open_authorship  # Loads dulwich.
+
+        assert settings.workspace is not None
+        with open_authorship(settings.workspace.folder(), settings.shifts[0].start) as run:
+            return operation(run)
+
+    return await finish(in_thread(work))

@@ -1,12 +1,16 @@
 """A goal's work stage: tell the worker where things stand, and let it work."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
-from goalagent.agent.assignment import Assignment
+from goalagent.agent.assignment import Assignment, Kit
+from goalagent.agent.builtin import RUN_COMMAND, current_author
 from goalagent.agent.entries import FirstChecks, Told
 from goalagent.agent.loop import Loop
 from goalagent.agent.session import OutsideWorker, Session
+from goalagent.agent.tool import Tool, ToolContext
 from goalagent.base.prompts import prompt
 from goalagent.base.text import clip, scrub
 from goalagent.base.values import encode
@@ -17,6 +21,7 @@ from goalagent.goal.evidence import as_text
 from goalagent.goal.state import WorkInput, decode_work_input
 from goalagent.runtime import shifts
 from goalagent.runtime.pursuit import Pursuit, digest_of
+from goalagent.runtime.settings import Settings
 
 _FEEDBACK_CHARS = 20_000
 
@@ -28,7 +33,7 @@ async def work(pursuit: Pursuit, request: WorkRequest) -> WorkResult | Park:
     async def survey() -> str:
         return digest_of(await shifts.changes(settings), [])
 
-    with pursuit.on(request.stage, meter):
+    with pursuit.on(request.stage, meter), _as_author(settings):
         if journal.talk.attempt < request.attempt:
             given = decode_work_input(request.input)
             if journal.talk.attempt:
@@ -39,7 +44,9 @@ async def work(pursuit: Pursuit, request: WorkRequest) -> WorkResult | Park:
                 journal.add(Told(scrub(await _opening(pursuit, given)), "goal", request.attempt))
         assignment = Assignment(
             request,
-            tree.crew.kit(pursuit.agent, settings, request.grant, pursuit.depth < settings.max_depth),
+            _watched(
+                pursuit, tree.crew.kit(pursuit.agent, settings, request.grant, pursuit.depth < settings.max_depth)
+            ),
             journal,
             meter,
             tree.delegation,
@@ -53,8 +60,38 @@ async def work(pursuit: Pursuit, request: WorkRequest) -> WorkResult | Park:
         )
         worker = pursuit.role.worker
         if hasattr(worker, "attempt"):
-            return await Session(assignment, tree.comes_to_rest).run(cast(OutsideWorker, worker))
+            async with shifts.watching(settings):
+                return await Session(assignment, tree.comes_to_rest).run(cast(OutsideWorker, worker))
         return await Loop(assignment, worker).run()
+
+
+@contextmanager
+def _as_author(settings: Settings) -> Iterator[None]:
+    workspace = settings.workspace
+    token = current_author.set((workspace.root, settings.shifts[0].start) if workspace and settings.shifts else None)
+    try:
+        yield
+    finally:
+        current_author.reset(token)
+
+
+def _watched(pursuit: Pursuit, kit: Kit) -> Kit:
+    """A command or a tool of the user's may write anywhere in the workspace."""
+    settings = pursuit.tree.settings
+    if not settings.shifts:
+        return kit
+    names = kit.tools.keys() & {RUN_COMMAND, *pursuit.tree.crew.tools}
+    return replace(kit, tools={**kit.tools, **{name: _WatchedTool(kit.tools[name], settings) for name in names}})
+
+
+class _WatchedTool(Tool):
+    def __init__(self, tool: Tool, settings: Settings) -> None:
+        vars(self).update(vars(tool))
+        self._tool, self._settings = tool, settings
+
+    async def run(self, arguments: dict[str, Any], context: ToolContext) -> str:
+        async with shifts.watching(self._settings):
+            return await self._tool.run(arguments, context)
 
 
 async def _opening(pursuit: Pursuit, given: WorkInput) -> str:
@@ -62,7 +99,9 @@ async def _opening(pursuit: Pursuit, given: WorkInput) -> str:
     if pursuit.task and pursuit.task.strip() != given.condition:
         parts.append(prompt("task", task=pursuit.task))
     if pursuit.checks and pursuit.tree.settings.items is None:
-        first = await pursuit.checked(None, []).run_checks(commands_only=True)
+        async with shifts.watching(pursuit.tree.settings, check=True):
+            first = await pursuit.checked(None, []).run_checks(commands_only=True)
+        await shifts.put_back_protected(pursuit.tree.settings, pursuit.tree.notify)
         pursuit.journal.add(FirstChecks(tuple(first)))
         if (model := pursuit.role.model) and model.profile.compact:  # A small model takes a traceback for its task.
             first = [replace(each, output=each.output.rstrip().rpartition("\n")[2]) for each in first]

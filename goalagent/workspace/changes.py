@@ -25,14 +25,16 @@ class Change:
 
 @dataclass(frozen=True, slots=True)
 class Restored:
-    """What a restore did. Restoring the snapshot `undo` undoes it.
+    """What a restore did. Of `Workspace.restore`, restoring the snapshot `undo` undoes it.
 
-    `skipped` were left as they are: edited since the run ended, too large to have a copy, or not writable.
+    `skipped` were left as they are: edited since, perhaps not the run's work, too large to have a copy, or not
+    writable. Of a run's restore, `earlier` names a folder with the versions that those had before, if there are any.
     """
 
     undo: str
     paths: tuple[str, ...]
     skipped: tuple[str, ...]
+    earlier: str = ""
 
 
 class _BoundedMatcher(SequenceMatcher[str]):

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 
@@ -31,10 +31,17 @@ def explained(action: str, given: str) -> Iterator[None]:
 class Files:
     """One goal's access to files. `notes` holds a digest of each file as this goal last saw it.
 
-    `shared_since` is when the goal began to work beside others, as a Unix time.
+    `shared_since` is when the goal began to work beside others, as a Unix time. `write` stands in for `Folder.write`.
     """
 
-    def __init__(self, folder: Folder, notes: MutableMapping[str, str], shared_since: float | None) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        notes: MutableMapping[str, str],
+        shared_since: float | None,
+        write: Callable[[str, bytes, int | None], None] | None = None,
+    ) -> None:
+        self._write = write or folder.write
         self._folder = folder
         self._notes = notes
         self._shared_since = shared_since
@@ -115,7 +122,7 @@ class Files:
         return content, found
 
     def _save(self, path: str, content: bytes, mode: int | None) -> None:
-        self._folder.write(path, content, mode)
+        self._write(path, content, mode)
         self._notes[_key(path)] = _digest(content)
 
 

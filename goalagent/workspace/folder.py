@@ -10,7 +10,7 @@ import secrets
 import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
@@ -20,6 +20,8 @@ from goalagent.workspace.globs import Globs
 
 TEMPORARY = ".goalagent-tmp-"
 """How the name of a half-written file starts."""
+
+IGNORE_CASE = sys.platform == "darwin"
 
 _SECRET_FILE = re.compile(
     r"\.env(?!.*[._-](example|sample|template|dist)$)([._~-].*)?|\.envrc|\.netrc|\.pgpass"
@@ -35,18 +37,17 @@ class Folder:
         require_folder(root)
         self.root = root
         self.prefix = root.rstrip("/") + "/"
-        self.hide = hide
+        self.protect, self.hide = protect, hide
         self.own = [os.path.realpath(home())]
         self.own += [path + suffix for path in state for suffix in ("", "-wal", "-shm", "-journal")]
         if root in self.own:
             raise InvalidValueError(f"{root} holds goalagent's own state: choose another workspace or GOALAGENT_HOME")
         self.own_inside = {path.removeprefix(self.prefix) for path in self.own if path.startswith(self.prefix)}
-        ignore_case = sys.platform == "darwin"
-        self._protected = Globs(protect, ignore_case=ignore_case)
+        self._protected = Globs(protect, ignore_case=IGNORE_CASE)
         if not any(glob.startswith("!") for glob in hide):  # One folder is far cheaper to mask than all that it holds.
             hide = tuple(glob.removesuffix("**") if glob.endswith("/**") and glob != "/**" else glob for glob in hide)
         own = ("/" + re.sub(r"([*?[\\])", r"\\\1", path) for path in self.own_inside)
-        self._hidden = Globs((".ssh/", ".gnupg/", ".aws/", *hide, *own), ignore_case=ignore_case)
+        self._hidden = Globs((".ssh/", ".gnupg/", ".aws/", *hide, *own), ignore_case=IGNORE_CASE)
 
     def protects(self, path: str, is_folder: bool = False) -> bool:
         return self._protected.covers(path, is_folder)
@@ -99,6 +100,13 @@ class Folder:
         finally:
             os.close(current)
 
+    def holds(self, path: str) -> int:
+        """The mode of the file or link at this path, or 0 if there is none."""
+        with suppress(OSError), self.parent(path) as (parent, name):
+            mode = os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode
+            return mode if stat.S_ISREG(mode) or stat.S_ISLNK(mode) else 0
+        return 0
+
     def open(self, path: str) -> BinaryIO:
         """Open a regular file for reading. Raises `OSError` for anything else, and never waits on a pipe."""
         with self.parent(path) as (parent, name):
@@ -111,8 +119,11 @@ class Folder:
             raise IsADirectoryError(errno.EISDIR, "It is a folder")
         raise OSError(errno.EINVAL, "It is not a regular file")
 
-    def write(self, path: str, content: bytes, mode: int | None) -> None:
-        """Replace a file in one step. With a link's `mode`, `content` is its target; with none, the file is new."""
+    def write(self, path: str, content: bytes, mode: int | None, ready: Callable[[int], None] | None = None) -> None:
+        """Replace a file in one step. With a link's `mode`, `content` is its target; with none, the file is new.
+
+        `ready` is called with the new file's mode, just before it takes the old one's place.
+        """
         temporary = TEMPORARY + secrets.token_hex(8)
         with self.parent(path, create=True) as (parent, name):
             try:
@@ -131,6 +142,8 @@ class Folder:
                         # The kernel's own stamp lags the clock, and could date this write before a sibling's start.
                         os.utime(file.fileno(), ns=(time.time_ns(),) * 2)
                         os.fsync(file.fileno())
+                if ready:
+                    ready(os.stat(temporary, dir_fd=parent, follow_symlinks=False).st_mode)
                 os.rename(temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
             finally:
                 with suppress(FileNotFoundError):

@@ -11,6 +11,7 @@ import time
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -28,11 +29,12 @@ NOT_COPIED = 0o160000
 _BATCH_BYTES = 32_000_000
 _BATCH_OBJECTS = 20_000
 _MOST_LOOSE = 16
+_CACHE_PART_ROWS = 2_000
 
 
 class Repository:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._tags = path / "refs" / "tags"
         if not (path / "HEAD").exists():
             for folder in (self._tags, path / "objects" / "pack"):
@@ -102,7 +104,7 @@ class Repository:
     def load(self, token: str) -> tuple[Files, bytes]:
         """A snapshot's files, which the caller must not change, and its message. Raises `FileNotFoundError`."""
         commit = self._commit(token)
-        return _files(self._path, commit.tree), commit.message
+        return _files(self.path, commit.tree), commit.message
 
     def _commit(self, token: str) -> Commit:
         return Commit.from_string(self.read(ObjectID((self._tags / token).read_bytes().strip())))
@@ -110,11 +112,11 @@ class Repository:
     def tokens(self) -> list[str]:
         return os.listdir(self._tags)
 
-    def drop(self, tokens: Iterable[str]) -> None:
-        """Remove snapshots, and all content that no other one holds."""
+    def drop(self, tokens: Iterable[str], kept: Iterable[ObjectID]) -> None:
+        """Remove snapshots, and all content that no other one holds and that is not to be `kept`."""
         for token in tokens:
             (self._tags / token).unlink()
-        needed: set[ObjectID] = set()
+        needed = set(kept)
         for commit in map(self._commit, self.tokens()):
             needed.add(commit.id)
             trees = [commit.tree]
@@ -131,22 +133,27 @@ class Repository:
                 self.flush()
                 for suffix in (".idx", ".pack"):
                     Path(pack.data.path).with_suffix(suffix).unlink()
-        for loose in self._path.glob("objects/??/*"):
+        for loose in self.path.glob("objects/??/*"):
             if (loose.parent.name + loose.name).encode() not in needed:
                 loose.unlink()
 
     def read_cache(self) -> dict[str, tuple[Any, Entry]]:
         """Each file's stamp and entry when it was last read. The content of every entry is in the repository."""
         with suppress(OSError, ValueError, EOFError, TypeError):
-            return dict(marshal.loads((self._path / "stat-cache").read_bytes()))
+            parts = marshal.loads((self.path / "stat-cache").read_bytes())
+            return {path: row for part in parts for path, row in marshal.loads(part).items()}
         return {}
 
     def write_cache(self, cache: dict[str, tuple[Any, Entry]]) -> None:
         self.flush()
-        self._replace(self._path / "stat-cache", marshal.dumps(cache))
+        # In parts, since no other thread can run during one call of marshal.
+        rows, parts = iter(cache.items()), []
+        while part := dict(islice(rows, _CACHE_PART_ROWS)):
+            parts.append(marshal.dumps(part))
+        self._replace(self.path / "stat-cache", marshal.dumps(parts))
 
     def _replace(self, path: Path, content: bytes) -> None:
-        temporary = self._path / "file.new"
+        temporary = self.path / "file.new"
         with temporary.open("wb") as file:
             file.write(content)
             file.flush()

@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import islice
 from pathlib import Path
 
 from goalagent.base.errors import TooLargeError
-from goalagent.workspace.folder import TEMPORARY, Folder
+from goalagent.workspace.folder import IGNORE_CASE, TEMPORARY, Folder
 from goalagent.workspace.globs import Globs, parse_ignore_file
 
 MAX_FILES = 500_000
@@ -25,6 +26,11 @@ CACHE_MARKERS = frozenset({"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"})
 """What gives away a virtualenv or a cache, whatever its name."""
 _LITTER = frozenset({".git", ".DS_Store", ".coverage"})
 _MAX_IGNORE_BYTES = 1_000_000
+# Where git ignores these, they are taken to be made by a build or a test run.
+_BUILT = frozenset({"build", "_build", "dist", "target", "out", "obj", "coverage", "htmlcov"})
+_BY_PRODUCTS = (".log", ".pyc", ".o", ".obj", ".class", ".swp", ".pid", ".tsbuildinfo")
+SMALL_FILE_BYTES, SMALL_TOTAL_BYTES = 10_000_000, 200_000_000
+SMALL_FOLDER_FILES, SMALL_TOTAL_FILES = 1_000, 5_000
 
 
 @dataclass(slots=True)
@@ -43,9 +49,17 @@ class Scan:
     """A walk over the files that count. Those in `known` count whatever the rules say, as tracked files do in git.
 
     With `ignores`, the ignore files now on disk are not read: editing one cannot hide a change.
+
+    A scan for `keeping` also takes in the ignored files that are protected and, if it is the first, the small ones.
     """
 
-    def __init__(self, folder: Folder, ignores: Ignores | None = None, known: Collection[str] = ()) -> None:
+    def __init__(
+        self, folder: Folder, ignores: Ignores | None = None, known: Collection[str] = (), *, keeping: bool = False
+    ) -> None:
+        self._keeping = keeping
+        self._ignored: list[tuple[str, bool]] = []
+        self._passed_through: set[str] = set()
+        """Folders that are left out, and are entered only to reach what is protected."""
         self._folder = folder
         self._live = ignores is None
         if ignores is None:
@@ -81,15 +95,36 @@ class Scan:
             if len(seen) + len(entered) > MAX_FILES:
                 raise TooLargeError(
                     f"the workspace {self._folder.root} holds over {MAX_FILES:,} files and folders: "
-                    "choose a smaller one, or name the bulk in its .gitignore"
+                    "choose a smaller one, or name the bulk in its .gitignore and do not protect it"
                 )
         prefix = start and start + "/"
         own = tuple(path + "/" for path in self._folder.own_inside)
-        for path in sorted(path for path in self._known if path not in seen and path.startswith(prefix)):
-            with suppress(OSError), self._folder.parent(path) as (parent, name):
-                mode = os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode
-                if (stat.S_ISREG(mode) or stat.S_ISLNK(mode)) and not f"{path}/".startswith(own):
-                    yield path, stat.S_ISLNK(mode)
+        others = (*self._known, *self._small_ignored())
+        for path in sorted({path for path in others if path not in seen and path.startswith(prefix)}):
+            if (mode := self._folder.holds(path)) and not f"{path}/".startswith(own):
+                yield path, stat.S_ISLNK(mode)
+
+    def _small_ignored(self) -> Iterator[str]:
+        """A command can delete an ignored file as easily as any other, and git has no copy of it."""
+        files_left, bytes_left = SMALL_TOTAL_FILES, SMALL_TOTAL_BYTES
+        for ignored, is_folder in sorted(self._ignored, key=lambda each: each[1]):
+            paths = list(islice(self._inside(ignored), SMALL_FOLDER_FILES + 1)) if is_folder else [ignored]
+            for path in paths if len(paths) <= SMALL_FOLDER_FILES else ():
+                with suppress(OSError):
+                    if (size := os.lstat(self._folder.prefix + path).st_size) <= min(SMALL_FILE_BYTES, bytes_left):
+                        files_left, bytes_left = files_left - 1, bytes_left - size
+                        yield path
+                if not files_left:
+                    return
+
+    def _inside(self, ignored: str) -> Iterator[str]:
+        for current, folders, files in os.walk(self._folder.prefix + ignored):
+            if not CACHE_MARKERS.isdisjoint((*folders, *files)):
+                folders.clear()
+                continue
+            folders[:] = sorted(name for name in folders if not (_is_cache(name, True) or _is_built(name, True)))
+            names = sorted(name for name in files if not (_is_cache(name, False) or _is_built(name, False)))
+            yield from (f"{current.removeprefix(self._folder.prefix)}/{name}" for name in names)
 
     def counts(self, path: str, is_folder: bool = False) -> bool:
         """Whether the walk would reach this path."""
@@ -102,7 +137,8 @@ class Scan:
             entries = {entry.name: entry for entry in listing}
             # A marker dropped among protected or known files must not hide what is added beside it.
             marked = not asked_for and not CACHE_MARKERS.isdisjoint(entries)
-            if not marked or self._folder.protects(path, True) or path in self._known_folders:
+            wanted = not marked or self._folder.protects(path, True) or path in self._known_folders
+            if wanted or self._guards(path, True, disposable=True):
                 return [entries[name] for name in sorted(entries)]
         if self._live:
             self.ignores.skipped.append(path)
@@ -120,11 +156,31 @@ class Scan:
         above, _, name = path.rpartition("/")
         if path in self._folder.own_inside:
             return True
-        if is_folder:
-            if name in CACHES or name.endswith(".egg-info") or path in self._skipped:
-                return True
-        elif name in _LITTER or name.startswith(TEMPORARY):
+        cache = _is_cache(name, is_folder) or (is_folder and path in self._skipped)
+        if not (cache or above in self._passed_through or self._is_ignored(path, above, is_folder)):
+            return False
+        disposable = cache or _is_built(name, is_folder)
+        if self._guards(path, is_folder, disposable):
+            return False
+        if self._keeping and self._live and not disposable:
+            self._ignored.append((path, is_folder))
+        return True
+
+    def _guards(self, path: str, is_folder: bool, disposable: bool) -> bool:
+        """Whether a path that would be left out is protected, or leads to one that is. A cache must be named for it."""
+        if not self._keeping or not self._folder.protect:
+            return False
+        names, ways = _names_and_ways(self._folder.protect)
+        name = path.rpartition("/")[2]
+        if name == ".git" or (disposable and not names.decide(name, is_folder)):
+            return False
+        if self._folder.protects(path, is_folder):
             return True
+        if is_folder and ways.decide(path, True):
+            self._passed_through.add(path)
+        return path in self._passed_through
+
+    def _is_ignored(self, path: str, above: str, is_folder: bool) -> bool:
         for prefix, cut, globs in self._chain(above):
             if (ignored := globs.decide(prefix + path[cut:], is_folder)) is not None:
                 # An ignored .env has no other copy, so it is kept in snapshots.
@@ -146,6 +202,37 @@ class Scan:
                 chain = [("", len(prefix), parse_ignore_file(self.ignores.inner[path])), *chain]
             self._chains[path] = chain
         return self._chains[path]
+
+
+def _is_cache(name: str, is_folder: bool) -> bool:
+    return name in CACHES or name.endswith(".egg-info") if is_folder else name in _LITTER or name.startswith(TEMPORARY)
+
+
+def _is_built(name: str, is_folder: bool) -> bool:
+    return name in _BUILT if is_folder else name.endswith(_BY_PRODUCTS)
+
+
+@lru_cache(maxsize=32)
+def _names_and_ways(patterns: tuple[str, ...]) -> tuple[Globs, Globs]:
+    """The names that patterns spell out, and the folders on the way to what they match."""
+    split = [each.strip("/").split("/") for each in patterns if not each.startswith("!")]
+    names = [name for parts in split for name in parts if name.strip("*")]
+    ways = ["/" + "/".join(parts[:end]) for parts in split if parts[0] != "**" for end in range(1, len(parts))]
+    return Globs(names, ignore_case=IGNORE_CASE), Globs(ways, ignore_case=IGNORE_CASE)
+
+
+def unmatched(folder: Folder, patterns: tuple[str, ...]) -> list[str]:
+    """The patterns, other than exceptions, that match nothing. A cache is searched only if one of them names it."""
+    left = {each: Globs([each], ignore_case=IGNORE_CASE) for each in patterns if not each.startswith("!")}
+    names, count = _names_and_ways(patterns)[0], 0
+    for current, folders, files in os.walk(folder.prefix):
+        prefix = os.path.join(current, "").removeprefix(folder.prefix)
+        found = [(prefix + name, True) for name in folders] + [(prefix + name, False) for name in files]
+        left = {pattern: globs for pattern, globs in left.items() if not any(globs.decide(*each) for each in found)}
+        if not left or (count := count + len(found)) > MAX_FILES:
+            return []
+        folders[:] = [name for name in folders if not _is_cache(name, True) or names.decide(name, True)]
+    return list(left)
 
 
 def _ask_git(root: str) -> tuple[Ignores, Collection[str]]:

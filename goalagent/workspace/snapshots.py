@@ -6,9 +6,10 @@ import os
 import re
 import secrets
 import shutil
+import sqlite3
 import stat
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,7 +19,9 @@ from dulwich.objects import Blob, ObjectID
 from goalagent.base.errors import NotFoundError, StoreError, TooLargeError
 from goalagent.base.home import home
 from goalagent.base.text import clip, keep_environment_secrets, scrub
+from goalagent.workspace import calls
 from goalagent.workspace.changes import Change, Restored, unified_diff
+from goalagent.workspace.edits import Author, Edit, Edits
 from goalagent.workspace.folder import Folder, locked, shown
 from goalagent.workspace.objects import NOT_COPIED, Entry, Files, Repository
 from goalagent.workspace.scan import Ignores, Scan
@@ -30,18 +33,20 @@ _MOST_DIFFS = 100
 _DIFF_CHARACTERS = 6_000
 # A file's times move in steps, so one written again within a step looks unchanged. Old disks step in whole seconds.
 _FINE_STEP_NS, _COARSE_STEP_NS = 50_000_000, 2_000_000_000
-_TOKEN = re.compile(r"[0-9a-f]{12}(-[0-9a-f]{6})*")
+_TOKEN = re.compile(r"[0-9a-f]{12}")
 
 
 @dataclass(frozen=True, slots=True)
-class _State:
+class State:
     files: Files
     ignores: Ignores
     empty: list[str]
 
 
 @contextmanager
-def _repository(root: str) -> Iterator[Repository]:
+def open_repository(root: str) -> Iterator[Repository]:
+    """Where a workspace's snapshots are, for this thread alone."""
+    keep_environment_secrets()
     path = _location(root)
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -51,123 +56,152 @@ def _repository(root: str) -> Iterator[Repository]:
         raise StoreError(f"cannot use the snapshots in {path}: {error.strerror or error}") from error
 
 
+@contextmanager
+def open_edits(repository: Repository) -> Iterator[Edits]:
+    try:
+        with closing(Edits(repository.path)) as edits:
+            yield edits
+            edits.commit()
+    except sqlite3.Error as error:
+        raise StoreError(f"cannot use the snapshots in {repository.path}: {error}") from error
+
+
 def _location(root: str) -> Path:
     return home() / "snapshots" / hashlib.sha256(os.fsencode(root)).hexdigest()[:16]
 
 
+def undo_key(run: str) -> str:
+    """The name under which the edits of a run's last restore are kept."""
+    return f"{run}-undo"
+
+
 def forget(root: str, tokens: Collection[str]) -> None:
-    """Drop these snapshots, and those that `put_back` derived from them. The workspace need not exist any more."""
+    """Drop these snapshots, and the edits of runs that began with them. The workspace need not exist any more."""
     if not _location(root).exists():
         return
-    with _repository(root) as repository:
-        if unwanted := [each for each in repository.tokens() if each in tokens or each.split("-")[0] in tokens]:
-            repository.drop(unwanted)
-
-
-@contextmanager
-def open_snapshots(folder: Folder) -> Iterator["Snapshots"]:
-    """A workspace's snapshots, for this thread alone."""
-    keep_environment_secrets()
-    with _repository(folder.root) as repository:
-        yield Snapshots(folder, repository)
+    with open_repository(root) as repository, open_edits(repository) as edits:
+        if unwanted := [each for each in repository.tokens() if each in tokens]:
+            for token in unwanted:
+                edits.forget(token)
+                edits.forget(undo_key(token))
+                shutil.rmtree(repository.path / "earlier" / token, ignore_errors=True)
+                for call in calls.under_way(repository.path, token):
+                    call.file.unlink()
+            edits.commit()
+            repository.drop(unwanted, edits.contents())
 
 
 class Snapshots:
-    """`Workspace` gives the contract of each operation."""
+    """`Workspace` gives the contract of each operation that it offers."""
 
     def __init__(self, folder: Folder, repository: Repository) -> None:
         self._folder = folder
         self._repository = repository
 
     def take(self, since: str | None) -> str:
-        return self._save(self._now(self._load(since) if since else None))
+        return self._save(self.now(self.load(since) if since else None))
 
     def changes(self, since: str) -> list[Change]:
-        before = self._load(since)
-        old, new = before.files, self._now(before).files
-        paths = _differing(old, new)
-        withheld = self._withheld(paths, old, new)
-        # Changes to protected files matter most, so they are the last to lose their diffs.
-        diffed = set(sorted(paths, key=lambda path: not self._folder.protects(path))[:_MOST_DIFFS]) - withheld
-        return [
-            Change(
-                shown(path),
-                "added" if path not in old else "modified" if path in new else "deleted",
-                self._folder.protects(path),
-                "" if path in withheld or path not in new else f"{new[path][1][:20].decode()}{new[path][0]:o}",
-                clip(self._diff(path, old.get(path), new.get(path)), _DIFF_CHARACTERS) if path in diffed else "",
-            )
-            for path in paths
-        ]
+        before = self.load(since)
+        made = self._between(before.files, self.now(before).files)
+        return self.described({path: [edit] for path, edit in made.items()})
 
     def diff(self, since: str, until: str | None) -> str:
-        before = self._load(since)
-        old, new = before.files, self._seen_like(before, until) if until else self._now(before).files
-        paths = _differing(old, new)
-        withheld = self._withheld(paths, old, new)
-        return "".join(
-            f"File {shown(path)} differs; its content is hidden\n"
-            if path in withheld
-            else self._diff(path, old.get(path), new.get(path)) or f"Binary or large file {shown(path)} differs\n"
-            for path in paths
-        )
+        before = self.load(since)
+        made = self._between(before.files, self._seen_like(before, until) if until else self.now(before).files)
+        return "".join(self.patch(path, edit) for path, edit in made.items())
 
-    def put_back(self, since: str, wanted: Collection[str]) -> str:
-        before = self._load(since)
-        now = self._now(before)
-        paths = _differing(before.files, now.files)
-        chosen = {path for path in paths if shown(path) in wanted}
-        # A file or link may now stand where a folder was, or a folder where a file was.
-        above = {folder for path in chosen for folder in _folders_above(path)}
-        paths = [path for path in paths if path in above or not chosen.isdisjoint([path, *_folders_above(path)])]
-        undo = self._save(now, f"{since}-{secrets.token_hex(3)}")
-        self._revert(paths, before, now.files)
-        return undo
+    def _between(self, old: Files, new: Files) -> dict[str, Edit]:
+        paths = differing(old, new)
+        withheld = self.withheld(paths, old, new)
+        return {path: Edit(old.get(path), new.get(path), hidden=path in withheld) for path in paths}
+
+    def described(self, made: Mapping[str, list[Edit]]) -> list[Change]:
+        """A change for each path. Nothing is told of the content of an edit that is hidden, or may be another run's."""
+        # Changes to protected files matter most, so they are the last to lose their diffs.
+        diffed, changes = set(sorted(made, key=lambda path: not self._folder.protects(path))[:_MOST_DIFFS]), []
+        for path, edits in made.items():
+            old, new = edits[0].old, edits[-1].new
+            told = [each for each in edits if each.author is Author.AGENT and not each.hidden]
+            diff = "".join(self._diff(path, each.old, each.new) for each in told) if path in diffed else ""
+            changes.append(
+                Change(
+                    shown(path),
+                    "deleted" if new is None else "modified" if old else "added",
+                    self._folder.protects(path),
+                    f"{new[1][:20].decode()}{new[0]:o}" if new and not edits[-1].hidden else "",
+                    clip(diff, _DIFF_CHARACTERS),
+                )
+            )
+        return changes
+
+    def patch(self, path: str, edit: Edit) -> str:
+        if edit.hidden:
+            return f"File {shown(path)} differs; its content is hidden\n"
+        return self._diff(path, edit.old, edit.new) or f"Binary or large file {shown(path)} differs\n"
 
     def restore(self, since: str, until: str | None) -> Restored:
-        before = self._load(since)
-        now = self._now(before)
+        before = self.load(since)
+        now = self.now(before)
         after = self._seen_like(before, until) if until else now.files
-        paths = [path for path in _differing(before.files, after) if now.files.get(path) != before.files.get(path)]
+        paths = [path for path in differing(before.files, after) if now.files.get(path) != before.files.get(path)]
         undo = self._save(now)
-        done = self._revert([path for path in paths if now.files.get(path) == after.get(path)], before, now.files)
+        wanted = {path: before.files.get(path) for path in paths if now.files.get(path) == after.get(path)}
+        done = self.revert(wanted, now.files, before.empty)
         return Restored(undo, tuple(map(shown, sorted(done))), tuple(shown(path) for path in paths if path not in done))
 
-    def _save(self, state: _State, token: str = "") -> str:
-        token = token or secrets.token_hex(6)
+    def _save(self, state: State) -> str:
+        token = secrets.token_hex(6)
         self._repository.save(token, state.files, json.dumps([asdict(state.ignores), state.empty]).encode())
         return token
 
-    def _load(self, token: str) -> _State:
+    def load(self, token: str) -> State:
         with suppress(FileNotFoundError):
             if _TOKEN.fullmatch(token):
                 files, message = self._repository.load(token)
                 ignores, empty = json.loads(message)
-                return _State(files, Ignores(**ignores), empty)
+                return State(files, Ignores(**ignores), empty)
         raise NotFoundError(f"there is no snapshot {token!r:.60} of {self._folder.root} in {home()}")
 
-    def _seen_like(self, before: _State, until: str) -> Files:
+    def _seen_like(self, before: State, until: str) -> Files:
         """The files of `until` under the earlier rules. A file is neither added nor deleted by a change of rules."""
-        after = self._load(until)
-        earlier, later = (Scan(self._folder, state.ignores, state.files) for state in (before, after))
+        after = self.load(until)
+        earlier, later = (Scan(self._folder, state.ignores, state.files, keeping=True) for state in (before, after))
         files = {path: entry for path, entry in after.files.items() if earlier.counts(path)}
         if unseen := [path for path in before.files if not later.counts(path)]:
-            now = self._now(before).files
+            now = self.now(before).files
             files.update((path, now[path]) for path in unseen if path in now)
         return files
 
-    def _now(self, like: _State | None) -> _State:
-        """The workspace as it is, with its content stored. Only files whose stamp has changed are read."""
-        scan = Scan(self._folder, like.ignores, like.files) if like else Scan(self._folder)
+    def now(self, like: State | None, also: Collection[str] = ()) -> State:
+        """The workspace as it is, with its content stored. The paths in `also` count whatever the rules say."""
+        if like:
+            scan = Scan(self._folder, like.ignores, {*like.files, *also} if also else like.files, keeping=True)
+        else:
+            scan = Scan(self._folder, keeping=True)
+        return State(self._stored((path for path, _ in scan.files()), whole=True), scan.ignores, scan.empty)
+
+    def entries(self, paths: Collection[str]) -> Files:
+        """Those of these files that exist, as they are, with their content stored."""
+        return self._stored(filter(self._folder.holds, paths), whole=False) if paths else {}
+
+    def entry(self, path: str) -> Entry | None:
+        """The same for one file, without the cost of the cache."""
+        if not self._folder.holds(path):
+            return None
+        return self._store(path, _stamp(os.lstat(self._folder.prefix + path)), ())
+
+    def _stored(self, paths: Iterable[str], *, whole: bool) -> Files:
+        """Only files whose stamp has changed are read."""
         cache, started = self._repository.read_cache(), time.time_ns()
         files: Files = {}
-        fresh, unread, total = {}, [], 0
-        for path, _ in scan.files():
+        fresh, unread, total = {} if whole else dict(cache), [], 0
+        for path in paths:
             try:
                 found = os.lstat(self._folder.prefix + path)
             except OSError:
                 continue
-            stamp = found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino
+            stamp = _stamp(found)
             if (row := cache.get(path)) and row[0] == stamp:
                 fresh[path], files[path] = row, row[1]
                 continue
@@ -176,21 +210,23 @@ class Snapshots:
             if total > MAX_TOTAL_BYTES:
                 raise TooLargeError(
                     f"a snapshot of {self._folder.root} would copy over {MAX_TOTAL_BYTES / 1e9:g} GB: "
-                    "choose a smaller workspace, or name the bulk in its .gitignore"
+                    "choose a smaller workspace, or name the bulk in its .gitignore and do not protect it"
                 )
         stored = {row[1][1] for row in cache.values()} if unread else set()
         for path, stamp in unread:
-            mode, size, _, changed, _ = stamp
-            content = self._read(path, mode) if size <= MAX_COPIED_BYTES else None
-            if content is None:
-                files[path] = NOT_COPIED, ObjectID(hashlib.sha1(repr(stamp).encode()).hexdigest().encode())
-            else:
-                files[path] = stat.S_IFLNK if stat.S_ISLNK(mode) else mode, self._repository.add(content, stored)
+            files[path], changed = self._store(path, stamp, stored), stamp[3]
+            if files[path][0] != NOT_COPIED:
                 settled = changed < started - (_FINE_STEP_NS if changed % 1_000_000 else _COARSE_STEP_NS)
                 fresh[path] = stamp if settled else None, files[path]
         if unread or len(fresh) != len(cache):
             self._repository.write_cache(fresh)
-        return _State(files, scan.ignores, scan.empty)
+        return files
+
+    def _store(self, path: str, stamp: tuple[int, ...], stored: Container[ObjectID]) -> Entry:
+        mode, size = stamp[:2]
+        if size > MAX_COPIED_BYTES or (content := self._read(path, mode)) is None:
+            return NOT_COPIED, ObjectID(hashlib.sha1(repr(stamp).encode()).hexdigest().encode())
+        return stat.S_IFLNK if stat.S_ISLNK(mode) else mode, self._repository.add(content, stored)
 
     def _read(self, path: str, mode: int) -> bytes | None:
         with suppress(OSError):
@@ -200,7 +236,7 @@ class Snapshots:
                 return file.read()
         return None
 
-    def _withheld(self, paths: list[str], old: Files, new: Files) -> set[str]:
+    def withheld(self, paths: list[str], old: Files, new: Files) -> set[str]:
         """Those of `paths` that are hidden, or a copy of a hidden file."""
         if not paths:
             return set()
@@ -225,11 +261,21 @@ class Snapshots:
             header += f"{'deleted' if old else 'new'} file mode {entry[0]:o}\n"
         return scrub(header + (unified_diff(name, *sides) if (sides[0] or b"") != (sides[1] or b"") else ""))
 
-    def _revert(self, paths: Iterable[str], before: _State, now: Files) -> set[str]:
-        """Make these paths as they were, and return those that now are. Nothing without a copy is replaced."""
+    def copy_out(self, files: Files, root: str) -> None:
+        """Write stored files into a folder of goalagent's own."""
+        for path, (mode, sha) in files.items():
+            if mode != NOT_COPIED:
+                os.makedirs(root, mode=0o700, exist_ok=True)
+                with suppress(NotADirectoryError, IsADirectoryError):  # One path was a file, and later a folder.
+                    Folder(root, (), (), ()).write(path, self._repository.read(sha), mode)
+
+    def revert(self, wanted: Mapping[str, Entry | None], now: Files, empty: Collection[str]) -> set[str]:
+        """Make these paths as wanted, and return those that now are. Nothing without a copy is replaced.
+
+        Folders that this empties are removed, but for those in `empty`.
+        """
         done: set[str] = set()
-        for path in sorted(paths, key=before.files.__contains__):  # Removals first, since they clear the way.
-            old = before.files.get(path)
+        for path, old in sorted(wanted.items(), key=lambda item: bool(item[1])):  # Removals clear the way.
             if any(entry and entry[0] == NOT_COPIED for entry in (old, now.get(path))):
                 continue
             with suppress(OSError):
@@ -241,11 +287,15 @@ class Snapshots:
                     with self._folder.parent(path) as (parent, name):
                         os.unlink(name, dir_fd=parent)
                 done.add(path)
-        emptied = {folder for path in done - before.files.keys() for folder in _folders_above(path)}
-        for path in sorted(emptied.difference(before.empty), reverse=True):
+        emptied = {folder for path in done if not wanted[path] for folder in folders_above(path)}
+        for path in sorted(emptied.difference(empty), reverse=True):
             with suppress(OSError), self._folder.parent(path) as (parent, name):
                 os.rmdir(name, dir_fd=parent)
         return done
+
+
+def _stamp(found: os.stat_result) -> tuple[int, ...]:
+    return found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino
 
 
 def _remove_if_hollow(parent: int, name: str) -> None:
@@ -257,10 +307,10 @@ def _remove_if_hollow(parent: int, name: str) -> None:
             shutil.rmtree(name, dir_fd=parent)
 
 
-def _differing(old: Files, new: Files) -> list[str]:
+def differing(old: Files, new: Files) -> list[str]:
     return sorted([path for path, entry in new.items() if old.get(path) != entry] + list(old.keys() - new.keys()))
 
 
-def _folders_above(path: str) -> Iterator[str]:
+def folders_above(path: str) -> Iterator[str]:
     while path := path.rpartition("/")[0]:
         yield path

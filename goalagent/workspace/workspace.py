@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
@@ -12,7 +12,7 @@ from goalagent.base.calls import finish, in_thread
 from goalagent.base.errors import InvalidValueError, ToolError
 from goalagent.base.text import clip, scrub
 from goalagent.base.values import check_positive
-from goalagent.workspace import commands, sandbox
+from goalagent.workspace import commands, sandbox, scan
 from goalagent.workspace.changes import Change, Restored
 from goalagent.workspace.commands import CommandResult
 from goalagent.workspace.folder import Folder, require_folder
@@ -80,8 +80,16 @@ class Workspace:
         return Folder(self.root, self.protect, self.hide, self.state)
 
     def describe(self) -> str:
-        """One line that says which confinement holds. Raises `InvalidValueError` if the folder has gone."""
-        self.folder()
+        """One line that says which confinement holds, and which patterns match nothing.
+
+        Raises `InvalidValueError` if the folder has gone.
+        """
+        folder = self.folder()
+        typos = "".join(
+            f"; nothing matches the {option} pattern {pattern.removeprefix('/')}"
+            for option, patterns in (("protect", self.protect), ("hide", self.hide))
+            for pattern in scan.unmatched(folder, patterns)
+        )
         subject = "commands and checks" if self.shell else "no shell; checks"
         if self.unconfined:
             confinement = "run unconfined, as allowed"
@@ -89,7 +97,7 @@ class Workspace:
             confinement = "are confined by bubblewrap"
         else:
             confinement = "run unconfined, because bubblewrap is not installed or does not work here"
-        return f"Workspace {self.root}{' (read-only)' if self.read_only else ''}: {subject} {confinement}"
+        return f"Workspace {self.root}{' (read-only)' if self.read_only else ''}: {subject} {confinement}{typos}"
 
     def instructions(self) -> str:
         """The text of `AGENTS.md` at the root, or "" if there is none that the agent may read."""
@@ -147,10 +155,6 @@ class Workspace:
         """What differs from a snapshot, sorted by path. What is ignored is what was ignored then."""
         return await self._with_snapshots(lambda snapshots: snapshots.changes(since))
 
-    async def put_back(self, since: str, paths: Sequence[str]) -> str:
-        """Make these paths as they were. Returns a snapshot of what was replaced, which is forgotten with `since`."""
-        return await finish(self._with_snapshots(lambda snapshots: snapshots.put_back(since, set(paths))))
-
     async def diff(self, since: str, until: str | None = None) -> str:
         """A unified diff between two snapshots, or from one to now. Hidden, binary and huge files are only named."""
         return await self._with_snapshots(lambda snapshots: snapshots.diff(since, until))
@@ -171,9 +175,10 @@ class Workspace:
 
     def _with_snapshots(self, operation: Callable[["Snapshots"], T]) -> "asyncio.Future[T]":
         def work() -> T:
-            from goalagent.workspace.snapshots import open_snapshots  # Loads dulwich.
+            from goalagent.workspace.snapshots import Snapshots, open_repository  # Loads dulwich.
 
-            with open_snapshots(self.folder()) as snapshots:
-                return operation(snapshots)
+            folder = self.folder()
+            with open_repository(self.root) as repository:
+                return operation(Snapshots(folder, repository))
 
         return in_thread(work)

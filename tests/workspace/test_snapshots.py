@@ -57,6 +57,43 @@ async def test_ignored_files_caches_and_virtualenvs_are_not_changes(tmp_path):
     assert await workspace.changes(start) == []
 
 
+async def test_small_ignored_files_come_back_but_bulk_and_builds_are_not_copied(tmp_path, monkeypatch):
+    monkeypatch.setattr(scan, "SMALL_FILE_BYTES", 5)
+    monkeypatch.setattr(scan, "SMALL_FOLDER_FILES", 2)
+    small, rest = ["a.db", "data/sub/x"], ["build/x", "data/env/pyvenv.cfg", "many/1", "many/2", "many/3"]
+    make(tmp_path, dict.fromkeys(small + rest, "x") | {".gitignore": "*.db\ndata\nbuild\nmany", "big.db": "x" * 6})
+    workspace = Workspace(tmp_path)
+    start = await workspace.snapshot()
+    for path in (*small, *rest, "big.db"):
+        (tmp_path / path).unlink()
+    assert list((await workspace.restore(start)).paths) == small
+
+
+@pytest.mark.parametrize(
+    ("protect", "expected"),
+    [
+        ("tests/", ["tests/new.db"]),
+        ("tests/*", ["tests/new.db"]),
+        ("*.log", ["tests/a.log"]),
+        ("build/sub/check.sh", ["build/sub/check.sh"]),
+        ("node_modules/", ["node_modules/x"]),
+    ],
+)
+async def test_what_is_protected_counts_though_ignored_but_not_the_caches_under_it(tmp_path, protect, expected):
+    workspace = Workspace(make(tmp_path, {".gitignore": "*.db\n*.log\nbuild/"}), protect=[protect])
+    start = await workspace.snapshot()
+    added = [
+        "tests/new.db",
+        "tests/a.log",
+        "tests/__pycache__/t.pyc",
+        "build/sub/check.sh",
+        "build/x",
+        "node_modules/x",
+    ]
+    make(tmp_path, dict.fromkeys(added, "x"))
+    assert [change.path for change in await workspace.changes(start)] == expected
+
+
 @pytest.mark.parametrize(
     "cover",
     [{".gitignore": "*"}, {"src/tests/.gitignore": "*"}, {"src/pyvenv.cfg": ""}, {"src/tests/CACHEDIR.TAG": ""}],
@@ -141,21 +178,6 @@ async def test_restore_leaves_later_edits_alone_and_can_be_undone(tmp_path):
     assert contents(tmp_path) == latest
 
 
-async def test_put_back_clears_what_is_in_the_way_and_keeps_it(tmp_path):
-    root, outside = make(tmp_path / "work", {"tests/t": "1", "lock": "1", "a": "1"}), make(tmp_path / "outside", {})
-    workspace = Workspace(root, protect=["tests/", "lock"])
-    start = await workspace.snapshot()
-    shutil.rmtree(root / "tests")
-    (root / "tests").symlink_to(outside)
-    (root / "lock").unlink()
-    altered = contents(make(root, {"lock/x": "2", "a": "2"}))
-    replaced = await workspace.put_back(start, ["tests/t", "lock"])
-    assert await changed(workspace, start) == [("a", "modified")]
-    assert os.listdir(outside) == []
-    await workspace.restore(replaced)
-    assert contents(root) == altered
-
-
 @pytest.mark.skipif(sys.platform == "darwin", reason="names must be UTF-8 there")
 async def test_odd_names_and_pipes(tmp_path):
     workspace = Workspace(tmp_path)
@@ -163,7 +185,7 @@ async def test_odd_names_and_pipes(tmp_path):
     make(tmp_path, {os.fsdecode(b"caf\xe9"): "x", "a\nb": "x"})
     os.mkfifo(tmp_path / "pipe")
     assert await changed(workspace, start) == [("a\nb", "added"), ("caf\\xe9", "added")]
-    await workspace.put_back(start, ["a\nb", "caf\\xe9"])
+    await workspace.restore(start)
     assert os.listdir(tmp_path) == ["pipe"]
 
 
@@ -198,12 +220,11 @@ async def test_forget_frees_only_what_no_other_snapshot_holds(tmp_path):
 
     workspace = Workspace(make(tmp_path, {f"f{n}": f"{n}" for n in range(50)} | {"big": os.urandom(500_000)}))
     first = await workspace.snapshot()
-    derived = await workspace.put_back(first, [])
     (tmp_path / "big").unlink()
     kept, second, twin = contents(tmp_path), await workspace.snapshot(), await workspace.snapshot()
     await workspace.forget([first, twin, "unknown"])
     assert size() < 100_000
-    for token in (first, derived, "../HEAD"):
+    for token in (first, twin, "../HEAD"):
         with pytest.raises(NotFoundError, match="no snapshot"):
             await workspace.changes(token)
     make(tmp_path, dict.fromkeys(kept, "other"))

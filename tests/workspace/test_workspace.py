@@ -104,3 +104,10 @@ def test_exactly_what_git_ignores_is_left_out(tmp_path, top, inner, end):
 def test_a_pathological_ignore_pattern_is_harmless(tmp_path):
     make(tmp_path, {".gitignore": "*a" * 30 + "*b", "a" * 200: ""})
     assert "a" * 200 in list_files(Workspace(tmp_path).folder(), ".")
+
+
+def test_the_description_names_patterns_that_match_nothing(tmp_path):
+    make(tmp_path, {".gitignore": "data/", "data/a.csv": "", "src/tests/t.py": "", "node_modules/tset/x": ""})
+    assert "nothing" not in Workspace(tmp_path, protect=["tests/", "!none"], hide=["*.csv"]).describe()
+    line = Workspace(tmp_path, protect=["tests/", "tset/"], hide=["*.cvs"]).describe()
+    assert line.endswith("; nothing matches the protect pattern tset/; nothing matches the hide pattern *.cvs")

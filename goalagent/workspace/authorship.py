@@ -1,0 +1,276 @@
+"""One run's changes to a workspace, told apart from those of the user, of its checks and of other runs.
+
+A file tool's write is recorded as it is made. Any other call may write anywhere, so the run looks at the workspace
+before and after it. What changes between calls is not the run's.
+"""
+
+import os
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+from goalagent.base.errors import ToolError
+from goalagent.base.home import home
+from goalagent.workspace import calls
+from goalagent.workspace.changes import Change, Restored
+from goalagent.workspace.edits import Author, Edit, Edits
+from goalagent.workspace.files import explained
+from goalagent.workspace.folder import Folder, shown
+from goalagent.workspace.objects import NOT_COPIED, Entry, Files, Repository
+from goalagent.workspace.snapshots import Snapshots, differing, folders_above, open_edits, open_repository, undo_key
+
+_SHARED = "changed while another run was at work here too, so this may not be this run's doing"
+_OVERWRITTEN = "[The file has been changed again since, and not by the agent.]\n"
+_IMPORT = secrets.token_hex(4)
+
+
+class PutBack(NamedTuple):
+    """The protected files that were `altered`, and those that checks `added`. What was there is now in `kept`."""
+
+    altered: list[str]
+    added: list[str]
+    kept: str = ""
+
+
+@contextmanager
+def open_authorship(folder: Folder, run: str) -> Iterator["Authorship"]:
+    """For this thread alone. `run` is the token of the run's first snapshot."""
+    with open_repository(folder.root) as repository, open_edits(repository) as edits:
+        yield Authorship(folder, repository, edits, run)
+
+
+class Authorship:
+    def __init__(self, folder: Folder, repository: Repository, edits: Edits, run: str) -> None:
+        self._folder, self._repository, self._edits, self._run = folder, repository, edits, run
+        self._snapshots = Snapshots(folder, repository)
+
+    def write(self, path: str, content: bytes, mode: int | None) -> None:
+        """`Folder.write`, once what it replaces is safe."""
+        if self._calls():
+            self._look()
+        old = self._snapshots.entry(path)
+        if old and old[0] == NOT_COPIED:
+            raise ToolError(f"{shown(path)} is too large to keep a copy of, so it cannot be replaced.")
+
+        def record(mode: int) -> None:
+            new = mode, self._repository.add(content, ())
+            self._edits.add(self._run, path, Edit(old, new))
+            self._wrote(path, old, new)
+            self._repository.flush()
+            self._edits.commit()
+
+        with explained("write", shown(path)):
+            self._folder.write(path, content, mode, record)
+
+    def begin_call(self, is_check: bool) -> calls.Heartbeat:
+        self._look()
+        if not is_check:
+            self._edits.set_caller(self._run, _process())
+        self._edits.commit()
+        return calls.Heartbeat(self._repository.path, self._run, is_check)
+
+    def end_call(self, heartbeat: calls.Heartbeat) -> None:
+        self._look()
+        self._close([heartbeat.file])
+
+    def rest(self) -> PutBack:
+        """Until the run's next call, nothing that changes is its doing."""
+        put_back = self.put_back() if self._folder.protect or self._calls() else PutBack([], [])
+        self._close([call.file for call in self._calls()])
+        self._edits.stop_watching(self._run)
+        return put_back
+
+    def changes(self) -> list[Change]:
+        """The agent's changes that still stand."""
+        now = self._look() if self._calls() else None
+        made = self._by(Author.AGENT, Author.SHARED)
+        if now is None:
+            now = self._snapshots.entries(made)
+        made = {path: edits for path, edits in made.items() if now.get(path) != edits[0].old}
+        changes = []
+        for (path, edits), change in zip(made.items(), self._snapshots.described(made), strict=True):
+            if any(each.author is Author.SHARED for each in edits):
+                change = replace(change, diff=f"[The file {_SHARED}.]\n{change.diff}")
+            elif now.get(path) != edits[-1].new:
+                change = replace(change, diff=_OVERWRITTEN + change.diff)
+            changes.append(change)
+        return changes
+
+    def diff(self) -> str:
+        if self._calls():
+            self._look()
+        return "".join(
+            self._snapshots.patch(path, each) if each.author is Author.AGENT else f"File {shown(path)} {_SHARED}\n"
+            for path, edits in self._by(Author.AGENT, Author.SHARED).items()
+            for each in edits
+        )
+
+    def put_back(self) -> PutBack:
+        """Undo what the run's calls did to protected files."""
+        now, made = self._look(), self._edits.of(self._run)
+        checking = any(call.is_check for call in self._calls())
+        made = {path: known for path, edits in made.items() if (known := _since_unknown(edits))}
+        due = {
+            path: edits
+            for path, edits in made.items()
+            # A check of another goal may be about to read its report.
+            if self._folder.protects(path) and not (checking and edits[-1].author is Author.OUTPUT)
+        }
+        if not due:
+            return PutBack([], [])
+        # A file or link may now stand where a folder was, or a folder where a file was.
+        above = {folder for path in due for folder in folders_above(path)}
+        wanted = {
+            path: edits[0].old
+            for path, edits in made.items()
+            if path in due or path in above or not due.keys().isdisjoint(folders_above(path))
+        }
+        (replaced := home() / "replaced").mkdir(exist_ok=True)
+        kept = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=replaced)
+        self._snapshots.copy_out({path: now[path] for path in wanted if path in now}, kept)
+        for path in self._revert(wanted, now):
+            self._edits.replace(self._run, path, [])
+        added = {path for path, edits in due.items() if all(each.author is Author.OUTPUT for each in edits)}
+        return PutBack([shown(path) for path in due if path not in added], sorted(map(shown, added)), kept)
+
+    def restore(self, undo: bool) -> Restored | None:
+        """Undo the agent's changes or, with `undo`, the last restore, if there is one."""
+        if self._calls():
+            self._look()
+        undoing = undo_key(self._run)
+        made = self._edits.of(undoing if undo else self._run)
+        if undo and not made:
+            return None
+        made = {path: edits for path, edits in made.items() if any(e.author is not Author.OUTPUT for e in edits)}
+        now = self._snapshots.entries(made)
+        first = {path: next(e.old for e in edits if e.author is not Author.OUTPUT) for path, edits in made.items()}
+        wanted = {path: old for path, edits in made.items() if (old := _undone(edits, now.get(path))) != now.get(path)}
+        last, done = self._edits.of(undoing), set()
+        if wanted:
+            self._keep_for_undo({path: [Edit(now.get(path), old)] for path, old in wanted.items()})
+            done = self._revert(wanted, now)
+            # Asking twice must not bury the restore that can be undone.
+            self._keep_for_undo({path: [Edit(now.get(path), wanted[path])] for path in done} or last)
+        skipped = [path for path in made if (wanted[path] if path in done else now.get(path)) != first[path]]
+        shutil.rmtree(earlier := self._repository.path / "earlier" / self._run, ignore_errors=True)
+        self._snapshots.copy_out({path: old for path in skipped if (old := first[path])}, str(earlier))
+        paths = tuple(map(shown, sorted(done)))
+        return Restored("", paths, tuple(map(shown, skipped)), str(earlier) if earlier.exists() else "")
+
+    def _keep_for_undo(self, made: Mapping[str, list[Edit]]) -> None:
+        self._edits.forget(undo_key(self._run))
+        for path, edits in made.items():
+            self._edits.replace(undo_key(self._run), path, edits)
+        self._edits.commit()
+
+    def _revert(self, wanted: Mapping[str, Entry | None], now: Files) -> set[str]:
+        done = self._snapshots.revert(wanted, now, self._snapshots.load(self._run).empty)
+        for path in done:
+            self._wrote(path, now.get(path), wanted[path])
+        return done
+
+    def _wrote(self, path: str, old: Entry | None, new: Entry | None) -> None:
+        self._edits.see(self._run, {path: new})
+        self._edits.announce(self._run, path, old, new)
+
+    def _by(self, *authors: Author) -> dict[str, list[Edit]]:
+        made = self._edits.of(self._run).items()
+        return {path: theirs for path, edits in made if (theirs := [e for e in edits if e.author in authors])}
+
+    def _calls(self) -> list[calls.Call]:
+        return calls.under_way(self._repository.path, self._run)
+
+    def _close(self, files: Collection[Path]) -> None:
+        if files:
+            self._edits.announce(self._run)
+        self._edits.commit()
+        for file in files:
+            file.unlink(missing_ok=True)
+
+    def _look(self) -> Files:
+        """The files as they are. What has changed since the last look goes to the calls that were under way."""
+        run, start = self._run, self._snapshots.load(self._run)
+        made, since = self._edits.of(run), self._edits.seen(run)
+        seen = start.files | {path: entry for path, entry in since.items() if entry}
+        for path in [path for path, entry in since.items() if entry is None]:
+            seen.pop(path, None)
+        now = self._snapshots.now(start, since.keys() | made.keys()).files
+        paths, caller, news = differing(seen, now), self._edits.caller(run), self._edits.news(run)
+        under_way = calls.under_way(self._repository.path)
+        own, others = [c for c in under_way if c.run == run], [c for c in under_way if c.run != run]
+        began = min((call.since for call in own), default=0)
+        crowded = "" in news or any(call.until is None or call.until > began for call in others)
+        untouched = all(each.author is Author.OUTPUT for edits in made.values() for each in edits)
+
+        def of_protected_between_calls(path: str) -> Author | None:
+            if caller == _process():  # A tool may have left a process behind.
+                return Author.AGENT
+            # No goal is to be proven by another run's tampering.
+            busy = any(call.until is None and not call.is_check for call in others)
+            suspect = caller is not None and (busy or self._edits.is_work_of_another(run, path, now.get(path)))
+            return Author.SHARED if suspect else None
+
+        def author(path: str, old: Entry | None) -> Author | None:
+            protected = self._folder.protects(path)
+            if not own:
+                return of_protected_between_calls(path) if protected else None
+            # When a file was deleted is only a guess, and to put one back loses nothing.
+            if not (suspects := own if protected and path not in now else self._alive_for(path, own)):
+                return Author.UNKNOWN
+            if not all(call.is_check for call in suspects):
+                return Author.SHARED if crowded else Author.AGENT
+            is_report = any(each.author is Author.OUTPUT for each in made.get(path, ()))
+            if old is None or is_report or (untouched and not protected):
+                return Author.OUTPUT
+            return Author.UNKNOWN if crowded and not protected else Author.CHECK
+
+        hidden = self._snapshots.withheld(paths, seen, now)
+        for path in paths:
+            old = seen.get(path)
+            # Whatever the writes of other runs do not explain.
+            for other in (*news.get(path, ()), Edit(now.get(path), None)):
+                if old != other.old and (who := author(path, old)):
+                    self._edits.add(run, path, Edit(old, other.old, who, path in hidden))
+                elif old != other.old and path in made and self._folder.protects(path):
+                    self._edits.replace(run, path, [])  # The user has edited it since, and that stands.
+                old = other.new
+        self._edits.see(run, {path: now.get(path) for path in paths})
+        self._close([call.file for call in own if call.until])
+        return now
+
+    def _alive_for(self, path: str, own: list[calls.Call]) -> list[calls.Call]:
+        """The calls that were alive when a file last changed. For one that is gone, its folder tells."""
+        changed = 0.0
+        if any(call.until for call in own):
+            for each in (path, *folders_above(path), ""):
+                with suppress(OSError):
+                    changed = os.lstat(self._folder.prefix + each).st_ctime
+                    break
+        return [call for call in own if call.until is None or changed <= call.until]
+
+
+def _since_unknown(edits: list[Edit]) -> list[Edit]:
+    return list(takewhile(lambda each: each.author is not Author.UNKNOWN, reversed(edits)))[::-1]
+
+
+def _undone(edits: list[Edit], now: Entry | None) -> Entry | None:
+    """A file with as many of the agent's edits undone as can be, without undoing anyone else's."""
+    reached = now
+    for edit in reversed(edits):
+        if edit.new != reached or edit.author in (Author.SHARED, Author.UNKNOWN):
+            break
+        reached = edit.old
+        if edit.author is Author.AGENT:  # A check's edit, such as a formatter's, goes only with the one under it.
+            now = reached
+    return now
+
+
+def _process() -> str:
+    return f"{os.getpid()}-{_IMPORT}"
