@@ -1,14 +1,15 @@
 """`goalagent worker`."""
 
+import asyncio
 import logging
 import os
 import pkgutil
+import signal
 import sys
 from contextlib import ExitStack, suppress
 
 import click
 
-from goalagent.base.calls import run_sync
 from goalagent.base.errors import GoalAgentError, InvalidValueError, describe
 from goalagent.base.text import printable, scrub
 from goalagent.cli.quantities import Count, Seconds
@@ -38,8 +39,17 @@ def command(path: str | None, store: str | None, jobs: int, drain: float) -> Non
         opened = agent.store if agent and store is None else stack.enter_context(open_store(store))
         worker = ClusterWorker(agent, store=opened, concurrency=jobs, drain_seconds=drain)
         _log_to_stderr(stack)
-        with suppress(KeyboardInterrupt):  # This is how a worker is meant to end.
-            run_sync(worker.serve())
+        asyncio.run(_serve(worker))
+
+
+async def _serve(worker: ClusterWorker) -> None:
+    """A signal drains the worker, and a second cuts that short. One that is ignored, as under nohup, stays so."""
+    serving = asyncio.create_task(worker.serve())
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+    with suppress(asyncio.CancelledError):
+        await serving
 
 
 def _load(path: str) -> Agent:

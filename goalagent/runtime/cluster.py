@@ -88,6 +88,11 @@ async def hand_back(store: Store, id: str, resumption: Resumption) -> None:
         assert run is not None
         if run.since is not None:
             raise AlreadyRunningError(root)
+        used = tables.tree_usage(moves.tx, id)
+        if resumption.max_cost and used.tokens and used.cost is None:
+            raise InvalidValueError(
+                f"a dollar limit needs a price, and the model of {id} has none; limit tokens instead"
+            )
         resumption.apply(moves, root)
         if begun:
             runs.amend(moves.tx, id, shifts=begun)

@@ -19,6 +19,8 @@ from goalagent import (
     Workspace,
 )
 from goalagent.base.calls import run_sync
+from goalagent.runtime.cluster import hand_back
+from goalagent.runtime.opening import Resumption
 from tests.durability.errands import (
     assert_books_closed,
     call,
@@ -98,8 +100,10 @@ def test_an_approval_in_a_child_rests_the_tree_and_resume_hands_it_back(new_agen
 
 def test_a_budget_that_runs_dry_is_raised_from_outside(new_agent, serve):
     serve(agent := new_agent())
-    run = agent.wait_for(agent.submit(errand("root", note("a")), max_tokens=500).id)
+    run = agent.wait_for(agent.submit(errand("root", *map(note, "abcdefgh")), max_tokens=6000).id)
     assert (run.status, run.limit) == ("limited", "max_tokens")
+    with pytest.raises(InvalidValueError, match="a dollar limit needs a price"):
+        run_sync(hand_back(agent.store, run.id, Resumption(max_cost=5)))
     agent.resume(run.id, max_tokens=500_000)
     assert agent.wait_for(run.id).status == "completed"
 
@@ -229,6 +233,19 @@ def test_a_worker_leaves_the_goals_of_another_agent(new_agent, serve, other):
     serve(mine, concurrency=1)
     assert mine.wait_for(mine.submit(errand("mine")).id).status == "completed"
     assert theirs.goals.get(waiting).status == "ready"
+
+
+def test_an_outside_worker_that_could_delegate_is_refused(shared, serve):
+    class Outside:
+        tool_names = ()
+
+        async def attempt(self, session):
+            return "done"
+
+    with pytest.raises(InvalidValueError, match="cannot delegate on a cluster"):
+        Agent(worker=Outside(), evaluator="none", store=shared).submit("it is done", checks=["true"])
+    serve(agent := Agent(worker=Outside(), evaluator="none", store=shared, spawner=Spawner(max_depth=0)))
+    assert agent.wait_for(agent.submit("it is done", checks=["true"]).id).output == "done"
 
 
 def test_a_store_that_workers_cannot_share_is_refused(tmp_path, log):

@@ -1,12 +1,14 @@
 """Workers as processes, which are killed, frozen and told to stop, on a server that is restarted."""
 
 import signal
+from contextlib import closing
 
 import pytest
 
 from goalagent import Spawner
 from goalagent.base.prompts import prompt
 from goalagent.runtime.cluster import MAX_TAKEOVERS
+from goalagent.store import postgres
 from tests.durability.errands import (
     assert_books_closed,
     assert_two_are_admitted,
@@ -19,6 +21,7 @@ from tests.durability.errands import (
     think,
     until,
 )
+from tests.durability.fixtures import Relay
 
 
 @pytest.fixture
@@ -64,6 +67,16 @@ def test_sigterm_lets_the_call_in_flight_finish_and_leaves_the_rest_to_others(ne
     assert log.lines("asked") == ["root 0", "root 1", "root 2"]
 
 
+def test_a_second_signal_cuts_the_call_off_and_still_hands_the_goal_on(new_agent, start_worker, log):
+    agent, first = new_agent(), start_worker(lease=30)
+    id = agent.submit(errand("root", gate("g"))).id
+    log.reached("g")
+    first.terminate()
+    next(line for line in first.stdout if "draining" in line)
+    first.terminate()
+    assert (first.wait(15), agent.goals.get(id).status) == (0, "ready")
+
+
 def test_a_step_that_ends_every_worker_is_given_up(new_agent, serve, log):
     agent = new_agent()
     id = agent.submit(errand("root", gate("g", repeatable=True))).id
@@ -103,3 +116,21 @@ def test_work_goes_on_through_a_crash_of_the_server(own_server, start_worker, lo
     assert_books_closed(agent, busy)
     worker.terminate()
     assert "Traceback" not in worker.communicate()[0]
+
+
+def test_a_worker_that_lost_the_store_for_too_long_goes_on_by_itself(
+    postgres_url, new_agent, serve, log, monkeypatch, caplog
+):
+    monkeypatch.setattr(postgres, "OUTAGE_SECONDS", 0.1)
+    with closing(Relay(postgres_url)) as relay:
+        agent = new_agent()
+        worker = serve(agent, store=relay.url)
+        id = agent.submit(errand("root", note("a"), gate("g"), note("b"))).id
+        log.reached("g")
+        relay.go_down()
+        log.open("g")
+        until(lambda: f"{id}: the store" in caplog.text)
+        relay.down = False
+        assert (agent.wait_for(id).status, log.lines("did"), log.lines("at")) == ("completed", ["a", "b"], ["g"])
+        assert_books_closed(agent, id)
+        worker.close()

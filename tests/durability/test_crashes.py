@@ -72,6 +72,7 @@ def test_a_tree_that_is_killed_at_each_commit_in_turn_ends_as_if_undisturbed(sto
             run = agent.resume(id)
             assert_as_if_undisturbed(agent, run, log)
             recorded = {f"{name_of(goal)} {turn}" for goal in before for turn in range(goal.turns)}
+            recorded |= {"bad 0" for goal in before if "the provider refuses" in goal.reason}
             assert recorded.isdisjoint(log.lines("asked")[asked:]), number
             assert {each.id for each in before} <= {each.id for each in family(run)}
             if number == undisturbed:

@@ -2,11 +2,9 @@
 
 import asyncio
 import os
-import socket
 import threading
-import time
 import traceback
-from contextlib import suppress
+from contextlib import closing
 from urllib.parse import urlsplit
 
 import psycopg
@@ -15,6 +13,7 @@ import pytest
 from goalagent import InvalidValueError, Store, StoreError, Workspace
 from goalagent.base import text
 from goalagent.store import postgres
+from tests.durability.fixtures import Relay
 
 pytestmark = pytest.mark.anyio
 
@@ -24,59 +23,10 @@ def own_secrets(monkeypatch):
     monkeypatch.setattr(text, "_secrets", ())
 
 
-class Relay:
-    """Stands between a client and the test's server, and can hang up at the next COMMIT."""
-
-    def __init__(self, url):
-        parts = urlsplit(url)
-        self._server, self._listener = (parts.hostname, parts.port or 5432), socket.create_server(("127.0.0.1", 0))
-        account = parts.netloc.rpartition("@")[0]
-        place = f"{account}@127.0.0.1:{self._listener.getsockname()[1]}"
-        self.url = parts._replace(netloc=place, query="sslmode=disable").geturl()
-        self.commit_is, self.down, self._sockets = None, False, []
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                client = self._listener.accept()[0]
-                if self.down:
-                    client.close()
-                    continue
-                server = socket.create_connection(self._server)
-                self._sockets += client, server
-                for pair in ((client, server), (server, client)):
-                    threading.Thread(target=self._pass_on, args=pair, daemon=True).start()
-
-    def _pass_on(self, source, sink):
-        with suppress(OSError):
-            while data := source.recv(1 << 16):
-                if self.commit_is and b"COMMIT\0" in data:
-                    fate, self.commit_is = self.commit_is, None
-                    source.shutdown(socket.SHUT_RDWR)
-                    time.sleep(0.3 * (fate == "late"))
-                    sink.sendall(b"" if fate == "lost" else data)
-                    sink.shutdown(socket.SHUT_WR)
-                    return
-                sink.sendall(data)
-
-    def go_down(self):
-        self.down = True
-        for each in self._sockets:
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
-
-    def close(self):
-        self.go_down()
-        for each in (self._listener, *self._sockets):
-            each.close()
-
-
 @pytest.fixture
 def relay(postgres_url):
-    relay = Relay(postgres_url)
-    yield relay
-    relay.close()
+    with closing(Relay(postgres_url)) as relay:
+        yield relay
 
 
 def add_one(tx):
