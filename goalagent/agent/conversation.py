@@ -1,6 +1,7 @@
 """Where a goal's work stands: what its journal's entries add up to. Adding one costs the same at any length."""
 
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from goalagent.agent.entries import (
@@ -160,11 +161,14 @@ class Conversation:
 
     def _returned(self, entry: Returned) -> None:
         self.results[entry.index] = entry
-        self.notes.update(entry.notes or ())
+        if entry.exclusive:
+            self.notes.update(entry.notes or ())
         if entry.heard is not None:
             self._from_user.append(UserMessage(prompt("user_message", text=self.heard.pop(entry.heard))))
         if len(self.results) < len(self.calls):
             return
+        for noting in sorted((each for each in self.results.values() if each.notes), key=attrgetter("exclusive", "index")):
+            self.notes.update(noting.notes or ())
         # A turn's results join the conversation together and in the order of its calls, however they arrived.
         for index, call in enumerate(self.calls):
             result = self.results[index]
@@ -177,8 +181,8 @@ class Conversation:
             if result.claim:
                 observation["claim"] = result.claim
             self.observations.append(observation)
-            # A child's id and spend differ every time, so its proof is what tells one result from another.
-            if (digest := hash((call.name, encode(call.arguments), recorded))) not in self._seen:
+            # A child's words and spend differ every time, so its proof is what tells one result from another.
+            if (digest := hash((call.name, encode(call.arguments), recorded, result.is_error))) not in self._seen:
                 self._seen.add(digest)
                 self._progress()
         self.calls, self.results, self.asked, self.consents = (), {}, {}, {}

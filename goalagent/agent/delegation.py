@@ -16,6 +16,7 @@ from goalagent.continuation import tables
 from goalagent.continuation.records import TERMINAL, Execution, Status
 from goalagent.continuation.stages import Stage
 from goalagent.goal.evidence import as_text
+from goalagent.goal.exhibits import FACT_SOURCE
 from goalagent.orchestration.spawner import DELEGATE, Spawner
 from goalagent.orchestration.spawns import Spawn, SubGoal
 from goalagent.store.transaction import Tx
@@ -95,37 +96,40 @@ class Delegation:
 
     def _report(self, tx: Tx, index: int, spawn: Spawn) -> Returned:
         child = tables.load(tx, spawn.id)
+        proof = ""
         if done := child.status is Status.COMPLETED:
-            claim = clip(as_text(child.output), _ANSWER_CHARS)
-            proof = _proof(child, next(reversed(journal.verdicts(tx, child.id)), None))
-            lines = [proof, f"Its answer:\n{claim}"]
+            standing, proof = _proof(child, next(reversed(journal.verdicts(tx, child.id)), None))
+            lines = [standing, f"Its answer:\n{clip(as_text(child.output), _ANSWER_CHARS)}"]
         else:
-            proof = f"The sub-goal was not achieved; it is {child.status}."
-            claim = _findings(tx, child)
-            lines = [proof, claim]
+            lines = [f"The sub-goal was not achieved; it is {child.status}.", _findings(tx, child)]
+        claim = "\n".join(lines)
         usage = tables.subtree_usage(tx, child)
         lines.append(f"It spent {usage.tokens:,} tokens" + (f" (${usage.cost:.4f})." if usage.cost else "."))
         usable = self._tools_of(spawn.agent)
         lacking = {name for name in spawn.goal.actions or () if name not in usable and name != DELEGATE}
         if withheld := sorted(lacking.union(spawn.withheld)):
             lines.append(f"Tools withheld, since they are not yours to hand to it: {', '.join(withheld)}.")
-        return Returned(index, "\n".join(lines), not done, proof=proof, claim=claim or "(no answer)")
+        return Returned(index, "\n".join(lines), not done, proof=proof, claim=claim)
 
 
-def _proof(child: Execution, verdict: Decided | None) -> str:
-    """What the runtime can vouch for. The parent wrote the condition and the child the answer, so neither is here."""
+def _proof(child: Execution, verdict: Decided | None) -> tuple[str, str]:
+    """How a completed child stands, in words, and what of that the parent's judge may quote.
+
+    Only what was observed may be quoted. A source repeats its call's arguments, which a model wrote.
+    """
     if verdict is None or not verdict.verified:
-        return "The sub-goal completed, but is unverified: no judge or check has looked at it."
+        return "The sub-goal completed, but is unverified: no judge or check has looked at it.", ""
     if not verdict.criteria:
-        return f"The sub-goal completed. Its evaluator found: {child.reason}"
+        return f"The sub-goal completed. Its evaluator found: {child.reason}", child.reason
     quotes = [
-        f"- from {each.source}: {clip(each.quote, _QUOTE_CHARS)}"
+        (each.source, clip(each.quote, _QUOTE_CHARS))
         for each in verdict.criteria
-        if each.about == "world" and each.source
+        if each.about == "world" and each.source not in (None, FACT_SOURCE)
     ]
     if not quotes:
-        return "The sub-goal completed, proven from its answer alone."
-    return "\n".join(["The sub-goal completed, proven by:", *quotes])
+        return "The sub-goal completed, proven from its answer alone.", ""
+    cited = (f"- from {source}: {quote}" for source, quote in quotes)
+    return "\n".join(["The sub-goal completed, proven by:", *cited]), "\n".join(quote for _, quote in quotes)
 
 
 def _findings(tx: Tx, child: Execution) -> str:

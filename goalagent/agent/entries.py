@@ -49,6 +49,8 @@ class Returned(_Entry, frozen=True):
     content: str
     is_error: bool = False
     notes: dict[str, str] | None = None
+    exclusive: bool = False
+    """Its notes count at once. Others' count from the next turn, when the model has read the result."""
     proof: str | None = None
     claim: str | None = None
     heard: int | None = None

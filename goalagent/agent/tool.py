@@ -22,7 +22,7 @@ class ToolContext:
 
     `context` is the value given to `pursue`. `key` is unique to this call and the same when the call is replayed, so
     it can serve as an idempotency key. `notes` belongs to this goal, and what a tool puts in it is stored with the
-    tool's result. `shared_since` is when the goal began to work beside others, as a Unix time; a root goal has none.
+    tool's result; other calls see it from the next turn or, if the tool is `exclusive`, at once. `shared_since` is when the goal began to work beside others, as a Unix time; a root goal has none.
     """
 
     goal_id: str = ""

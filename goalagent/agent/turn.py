@@ -219,7 +219,7 @@ class Turn:
                 raise asyncio.CancelledError from error
             text, failed = str(error) if isinstance(error, ToolError) else describe(error), True
         kept = {scrub(str(key)): scrub(str(value)) for key, value in notes.items()}
-        self._record(Returned(call.index, clip(scrub(text), MAX_RESULT_CHARS), failed, kept or None))
+        self._record(Returned(call.index, clip(scrub(text), MAX_RESULT_CHARS), failed, kept or None, bool(kept) and call.tool.exclusive))
 
     async def _delegate(self, calls: list[_Call]) -> Park | None:
         if not calls:

@@ -77,7 +77,7 @@ def describe_raise(limits: dict[str, tuple[Any, Any]]) -> str:
     """Say how each limit goes from its old value to its new. Raises `InvalidValueError` if one would be lowered."""
     for name, (old, new) in limits.items():
         if old is None or new < old:
-            raise InvalidValueError(f"{name} is {old or 'unlimited'} and can only be raised, not set to {new}")
+            raise InvalidValueError(f"{name} is {'unlimited' if old is None else old} and can only be raised, not set to {new}")
     return "; ".join(f"{name} raised from {old} to {new}" for name, (old, new) in limits.items() if new != old)
 
 

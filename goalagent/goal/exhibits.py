@@ -10,6 +10,7 @@ from goalagent.goal.evidence import USER_MESSAGE, Change, Observation, as_text
 from goalagent.goal.facts import answer_fact, is_test_file, is_write, world_facts
 from goalagent.goal.reading import Record
 
+FACT_SOURCE = "a recorded fact"
 _NEWEST = 5
 _MOST_PER_ROUND = 30
 
@@ -89,7 +90,7 @@ def exhibits(record: Record, previous: str) -> Iterator[Exhibit]:
         yield Exhibit(Section.FACTS, 1, Origin.ANSWER, label, answer_fact(record.answer), "the answer, as counted", 8)
     if facts := world_facts(record):
         label = "facts established by code"
-        yield Exhibit(Section.FACTS, 0, Origin.FACT, label, "\n".join(facts), "a recorded fact", 8)
+        yield Exhibit(Section.FACTS, 0, Origin.FACT, label, "\n".join(facts), FACT_SOURCE, 8)
     if record.data:
         yield Exhibit(Section.DATA, 0, Origin.WORLD, "data recorded by the worker", record.data, "the worker's data", 8)
     for number, check in sorted(enumerate(record.checks), key=lambda pair: pair[1].get("passed") is True):
@@ -134,6 +135,8 @@ def _call(number: int, observation: Observation, *, newest: bool) -> Exhibit:
         body = "(succeeded with no output)"
     origin = Origin.EARLIER if observation.get("earlier") else Origin.WORLD
     label = f"call {number}{' (EARLIER goal)' * (origin is Origin.EARLIER)}: {tool}"
+    if tool == "delegate_subgoal" and body and not failed:
+        label += " (the result is the proof that was verified for the sub-goal)"
     weight = 4 if newest else 2 if failed else 1
     arguments = as_text(observation.get("arguments") or None)
     return Exhibit(Section.CALLS, number, origin, label, body, "", weight, observation, arguments, claim)

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Literal
 
 from goalagent.base.text import one_line, scrub
 from goalagent.base.usage import Usage
@@ -44,6 +45,7 @@ def http_failure(name: str, status: int, body: Json, headers: Mapping[str, str])
         fault,
         billed=status in _GATEWAY_TIMEOUTS or "tool_use_failed" in codes,
         retry_after_seconds=wait,
+        about=_about(status, message, codes),
     )
 
 
@@ -53,7 +55,7 @@ def reply_failure(name: str, body: Json, usage: Usage | None, *, begun: bool) ->
     fault = _fault(status, message, codes)
     turned_away = fault is Fault.CONTEXT or status == 429 or _OUT_OF_CREDIT.search(codes) or _RATE_LIMIT.search(codes)
     billed = begun or usage is not None or not turned_away
-    return ModelError(f"{name} failed{_cause(message, codes)}", fault, billed=billed, usage=usage)
+    return ModelError(f"{name} failed{_cause(message, codes)}", fault, billed=billed, usage=usage, about=_about(status, message, codes))
 
 
 def _fault(status: int | None, message: str, codes: str) -> Fault:
@@ -67,6 +69,12 @@ def _fault(status: int | None, message: str, codes: str) -> Fault:
     if status is None:
         return Fault.PERMANENT if _REJECTED.search(codes) else Fault.TRANSIENT
     return Fault.TRANSIENT if status in (408, 409, 429) or status >= 500 else Fault.PERMANENT
+
+
+def _about(status: int | None, message: str, codes: str) -> Literal["request", "access", "funds"]:
+    if status == 402 or _OUT_OF_CREDIT.search(codes) or "credit balance" in message or "usage limits" in message:
+        return "funds"
+    return "access" if status in (401, 403, 404) else "request"
 
 
 def _read(body: Json) -> tuple[str, str, int | None]:

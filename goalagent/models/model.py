@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 from goalagent.base.errors import GoalAgentError, InvalidValueError
 from goalagent.base.usage import Usage
@@ -88,7 +88,8 @@ class ModelError(GoalAgentError):
     """A model call failed.
 
     `billed` is false only where the provider turned the request away or never received it. Otherwise the call is
-    charged `usage` or, with none reported, its whole hold.
+    charged `usage` or, with none reported, its whole hold. `about` says what a permanent fault lies in: this
+    `request`, the `access` to the model (its key or its name), or the account's `funds`.
     """
 
     def __init__(
@@ -99,9 +100,11 @@ class ModelError(GoalAgentError):
         billed: bool = False,
         usage: Usage | None = None,
         retry_after_seconds: float | None = None,
+        about: Literal["request", "access", "funds"] = "request",
     ) -> None:
         super().__init__(message)
         self.fault = fault
+        self.about = about
         self.billed = billed
         self.usage = usage
         self.retry_after_seconds = retry_after_seconds

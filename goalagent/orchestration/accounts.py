@@ -18,6 +18,8 @@ from goalagent.continuation.records import IN_STAGE, Execution, Status
 from goalagent.store.transaction import Tx
 
 VERDICT_SHARE = 20  # Workers leave at most one twentieth of a ceiling for the verdict.
+RESERVED = "reserved for goals at work"
+"""In the reason of a refusal that may not stand once those goals have parked or ended."""
 HOLD_SECONDS = 6 * 3600  # No call lasts this long, so an older hold has lost its holder.
 
 
@@ -42,7 +44,11 @@ class Spender(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Need(msgspec.Struct, frozen=True):
-    """What a call may consume. Its output may be capped as low as `least_output`. Rates are per token."""
+    """What a call may consume. Its output may be capped as low as `least_output`. Rates are per token.
+
+    A verdict gives `likely_tokens`, by which it is admitted under a child's cap. Its bound is several times that, and
+    a cap cannot be raised, so the bound would throw finished work away. The pool always goes by the bound.
+    """
 
     input_tokens: int
     output_tokens: int = 0
@@ -52,6 +58,7 @@ class Need(msgspec.Struct, frozen=True):
     fixed_cost: int = 0
     spare_tokens: int = 0
     spare_cost: int = 0
+    likely_tokens: int | None = None
 
     def cost(self, output_tokens: int) -> int:
         return math.ceil(self.input_tokens * self.input_rate + output_tokens * self.output_rate) + self.fixed_cost
@@ -223,6 +230,8 @@ def take_hold(
     for scope in scopes:
         reserved = others if scope is pool else (0, 0)
         room, limit = _room(scope, need, reserved)
+        if scope is not pool and need.likely_tokens:
+            room += need.input_tokens + need.output_tokens - need.likely_tokens
         if room >= need.output_tokens:
             continue
         if scope.held_tokens or scope.held_cost:
@@ -251,12 +260,15 @@ def _exhausted(scope: Account, limit: str, need: Need, reserved: tuple[int, int]
     else:
         ceiling, spent, spare = scope.max_cost or 0, scope.spent_cost, need.spare_cost
         wanted, kept, show = need.cost(need.least_output), reserved[1], dollars
+    if (goal_id := scope.id.partition(":")[2] or None) and need.likely_tokens:
+        wanted = need.likely_tokens
     enough = spent + kept + wanted
     enough += min(spare, enough // (VERDICT_SHARE - 1) + 1)
-    goal_id = scope.id.partition(":")[2] or None
     advice = f"the cap is that of the sub-goal {goal_id}" if goal_id else f"raise it to {show(enough)} or more to go on"
+    aside = f", {show(kept)} {RESERVED}" if kept else ""
     return BudgetExhaustedError(
-        f"{limit} ({show(ceiling)}) is used up: {show(spent)} spent, and the next call needs {show(wanted)}; {advice}",
+        f"{limit} ({show(ceiling)}) has too little left: {show(spent)} spent{aside}, "
+        f"and the next call needs {show(wanted)}; {advice}",
         goal_id,
     )
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from bisect import insort
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -66,11 +67,15 @@ def check_ceiling(max_tokens: int | None, max_cost: float | None) -> None:
     check_positive(max_cost, "max_cost")
 
 
-def raise_ceiling(tx: Tx, id: str, max_tokens: int | None, max_cost: float | None) -> str:
-    """Returns a note of what changed."""
+def raise_ceiling(tx: Tx, id: str, max_tokens: int | None, max_cost: float | None, *, adding: bool = False) -> str:
+    """Returns a note of what changed. `adding` allows a ceiling where there was none, if that much is not yet taken."""
     tx.lock(id)
     pool = pool_of(accounts.account(tx, id))
-    asked = {"max_tokens": (pool.max_tokens, max_tokens), "max_cost": (pool.max_cost, max_cost)}
+    taken = pool.spent, pool.held, pool.reserved
+    asked = {
+        "max_tokens": (pool.max_tokens or (sum(each.tokens for each in taken) if adding else None), max_tokens),
+        "max_cost": (pool.max_cost or (round(sum(each.cost for each in taken), 9) if adding else None), max_cost),
+    }
     note = describe_raise({name: pair for name, pair in asked.items() if pair[1] is not None})
     cost = max_cost or pool.max_cost
     accounts.set_ceiling(tx, id, max_tokens or pool.max_tokens, None if cost is None else to_nanodollars(cost))
@@ -79,10 +84,13 @@ def raise_ceiling(tx: Tx, id: str, max_tokens: int | None, max_cost: float | Non
 
 @dataclass
 class _Line:
-    """The calls that wait for room in one scope. Only the first tries, so a settlement wakes one and not all."""
+    """The calls that wait for room in one scope, by rank. Only the first tries, so a settlement wakes one and not all."""
 
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    settled: asyncio.Event = field(default_factory=asyncio.Event)
+    places: list[tuple[float, int, asyncio.Event]] = field(default_factory=list)
+
+    def wake_first(self) -> None:
+        if self.places:
+            self.places[0][2].set()
 
 
 class Ledger:
@@ -137,9 +145,12 @@ class Ledger:
         return await self.store.read(find)
 
     async def take(
-        self, spender: Spender, need: Need, first: Callable[[Tx], None] | None = None, wait: bool = True
+        self, spender: Spender, need: Need, first: Callable[[Tx], None] | None = None, wait: bool = True, rank: float = 0
     ) -> Hold:
-        """`hold`, for any `Need`. `first` runs at the start of each transaction that tries."""
+        """`hold`, for any `Need`. `first` runs at the start of each transaction that tries.
+
+        Where room is short the lowest `rank` is served first, so that a budget finishes some goals and not part of each.
+        """
         holder = holders.process()
         id = f"{holder}{next(_numbers):x}"
         taken: list[Hold] = []
@@ -153,11 +164,16 @@ class Ledger:
             return outcome
 
         try:
-            outcome = await self.store.write(attempt)
+            line = self._lines.get((asyncio.get_running_loop(), spender.scopes[0])) if self._lines else None
+            outcome: Hold | Busy | BudgetExhaustedError = Busy(spender.scopes[0])
+            if not (wait and first and line and line.places and line.places[0][0] < rank):
+                outcome = await self.store.write(attempt)
+            else:
+                await self.store.write(first)
             while isinstance(outcome, Busy):
                 if not wait:
                     raise BudgetExhaustedError("the budget has no room until other holds settle", None)
-                outcome = await self._wait_in_line(outcome, spender.scopes[0], attempt)
+                outcome = await self._wait_in_line(outcome, spender.scopes[0], rank, attempt)
         except asyncio.CancelledError:
             if taken:
                 await self.close(taken[0], NO_USAGE)
@@ -167,20 +183,28 @@ class Ledger:
         return outcome
 
     async def _wait_in_line(
-        self, busy: Busy, pool: str, attempt: Callable[[Tx], Hold | Busy | BudgetExhaustedError]
+        self, busy: Busy, pool: str, rank: float, attempt: Callable[[Tx], Hold | Busy | BudgetExhaustedError]
     ) -> Hold | Busy | BudgetExhaustedError:
         line = self._lines.setdefault((asyncio.get_running_loop(), busy.scope), _Line())
-        async with line.turn:
-            for tries in itertools.count(1):
-                line.settled.clear()
+        place = rank, next(_numbers), asyncio.Event()
+        insort(line.places, place)
+        woken, idle_polls = place[2], 0
+        try:
+            while True:
+                woken.clear()
+                if line.places[0] is not place:
+                    await woken.wait()
+                    continue
                 if (outcome := await self.store.write(attempt)) != busy:
                     return outcome
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_SECONDS):
-                        await line.settled.wait()
-                if tries % 10 == 0 and not line.settled.is_set():
+                        await woken.wait()
+                if not woken.is_set() and (idle_polls := idle_polls + 1) % 10 == 0:
                     await self.store.write(partial(_forfeit_abandoned, pool))
-        raise AssertionError
+        finally:
+            line.places.remove(place)
+            line.wake_first()
 
     async def settle(self, hold: Hold, usage: Usage | None) -> None:
         """Close a hold with what the call used, even if that is more. Unknown usage, `None`, costs the whole hold."""
@@ -205,7 +229,7 @@ class Ledger:
     def _wake(self, scopes: tuple[str, ...]) -> None:
         for scope in scopes:
             if line := self._lines.get((asyncio.get_running_loop(), scope)):
-                line.settled.set()
+                line.wake_first()
 
 
 def _forfeit_abandoned(pool: str, tx: Tx) -> None:

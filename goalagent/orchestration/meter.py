@@ -9,6 +9,7 @@ from goalagent.base.errors import InvalidValueError
 from goalagent.base.usage import NO_USAGE, Usage
 from goalagent.base.values import check_usage
 from goalagent.continuation import tables
+from goalagent.continuation.records import Phase
 from goalagent.continuation.stages import Stage
 from goalagent.models.messages import Reply, Request, request_size
 from goalagent.models.model import LanguageModel, ModelError, Profile
@@ -17,6 +18,7 @@ from goalagent.orchestration.ledger import Amount, Ledger
 from goalagent.store.transaction import Tx
 
 LEAST_OUTPUT_TOKENS = 1024
+_BYTES_PER_TOKEN = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,8 @@ class Call:
     started_at: float
     max_tokens: int
     error: str | None = None
+    reported: bool = True
+    """If not, `usage` is the whole hold."""
 
 
 class Books(Protocol):
@@ -47,7 +51,8 @@ class Meter:
     """Meters the model calls of one spender. It is a `models.asking.Meter`.
 
     Under a `stage`, no call starts once the lease is lost, and what `books` has pending is written with each hold and
-    settlement. `needs_price` refuses a model whose dollars cannot be counted.
+    settlement. `needs_price` refuses a model whose dollars cannot be counted. Verdicts go first where room is short, and then the
+    lowest `rank`.
     """
 
     def __init__(
@@ -59,9 +64,12 @@ class Meter:
         books: Books | None = None,
         needs_price: bool = False,
         on_spend: Callable[[Call], None] | None = None,
+        rank: float = 0,
     ) -> None:
         self._ledger, self._spender, self._stage, self._books = ledger, spender, stage, books
         self.needs_price, self._on_spend = needs_price, on_spend
+        self._judging = stage is not None and stage.execution.phase is Phase.DECISION
+        self._rank = -1 if self._judging else rank
 
     async def hold(
         self, name: str, profile: Profile, input_bound: int, max_tokens: int, *, spare: Amount | None = None
@@ -82,8 +90,9 @@ class Meter:
             output_rate * 1000,
             spare_tokens=spare.tokens if spare else 0,
             spare_cost=int(spare.cost * 1e9) if spare else 0,
+            likely_tokens=input_bound // _BYTES_PER_TOKEN + min(max_tokens, LEAST_OUTPUT_TOKENS) if self._judging else None,
         )
-        return await self._ledger.take(self._spender, need, self._fence)
+        return await self._ledger.take(self._spender, need, self._fence, rank=self._rank)
 
     def _fence(self, tx: Tx) -> None:
         if self._stage and not self._stage.holds(tx):
@@ -108,7 +117,7 @@ class Meter:
             if held and self._books:
                 self._books.flush(tx)
             if self._on_spend:
-                call = Call(name, charged, hold.taken_at, hold.output_tokens, type(error).__name__ if error else None)
+                call = Call(name, charged, hold.taken_at, hold.output_tokens, type(error).__name__ if error else None, usage is not None)
                 tx.after_commit(partial(self._on_spend, call))
 
         await self._ledger.close(hold, charged, turns, write_books)

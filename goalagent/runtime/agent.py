@@ -1,6 +1,7 @@
 """The agent: the way in for most users."""
 
 import asyncio
+import math
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import replace
@@ -174,7 +175,7 @@ class Agent:
         - `on_event`: a function, sync or async, that receives each `Event`.
         """
         planned = await plan(self.runtime.crew, self.store, self.settings, condition, Options.of(options))
-        return await self._start(*planned, on_event)
+        return await self._start(*planned, on_event, options)
 
     async def amap(
         self,
@@ -192,7 +193,7 @@ class Agent:
         if items is None:
             raise InvalidValueError("items is a list or another iterable of items, not None")
         planned = await plan(self.runtime.crew, self.store, self.settings, condition, Options.of(options), items)
-        return await self._start(*planned, on_event)
+        return await self._start(*planned, on_event, options)
 
     async def asubmit(
         self,
@@ -221,7 +222,7 @@ class Agent:
         run = await self.runtime.read(id, code)
         return await report_finished(run, on_event) if on_event else run
 
-    async def _start(self, new: NewRun, code: Code, on_event: OnEvent) -> Run:
+    async def _start(self, new: NewRun, code: Code, on_event: OnEvent, options: Mapping[str, Any]) -> Run:
         while True:
             root, row = await self.store.read(lambda tx: (tables.find(tx, new.id), runs.find(tx, new.id)))
             try:
@@ -235,14 +236,15 @@ class Agent:
                 self._remember(new.id, code)
                 if not row.claimed:
                     run = await self.runtime.read(new.id, code)
-                    if run.status is Status.INTERRUPTED and row.settings.detached:
-                        await cluster.hand_back(self.store, new.id, Resumption(agent=self.settings))
+                    higher = _higher_limits(run, options)
+                    resumption = Resumption(agent=self.settings, **higher)
+                    goes_on = run.status is Status.INTERRUPTED or run.limit in higher
+                    if goes_on and row.settings.detached:
+                        await cluster.hand_back(self.store, new.id, resumption)
                         await cluster.until_rest(self.store, new.id)
                         run = await self._read(new.id, None, on_event)
-                    elif run.status is Status.INTERRUPTED:
-                        run = await Runner(self.runtime, new.id, row.settings, code, on_event).resume(
-                            Resumption(agent=self.settings)
-                        )
+                    elif goes_on:
+                        run = await Runner(self.runtime, new.id, row.settings, code, on_event).resume(resumption)
                     elif on_event:
                         await report_finished(run, on_event)
                     return self._forget_ended(run)
@@ -327,3 +329,9 @@ class Agent:
     resume = sync(aresume)
     submit = sync(asubmit)
     wait_for = sync(await_for)
+
+
+def _higher_limits(run: Run, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The limits among the options of a repeated request that are above the run's own."""
+    names = ("max_tokens", "max_cost", "max_time", *(("max_attempts", "max_turns") if run.items is None else ()))
+    return {name: options[name] for name in names if (options.get(name) or 0) > (getattr(run.limits, name) or math.inf)}

@@ -1,6 +1,7 @@
 """The root of a fan-out. It calls no model: it starts one goal for each item, as slots come free."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from goalagent.agent import journal
@@ -13,8 +14,8 @@ from goalagent.continuation import tables
 from goalagent.continuation.handlers import Action, Decision, DecisionRequest, Park, WorkRequest
 from goalagent.continuation.records import Limits, Status, Wait, WorkResult
 from goalagent.goal.state import check_condition
-from goalagent.orchestration import spawns
-from goalagent.orchestration.spawner import MAX_OBJECTIVE_CHARS
+from goalagent.orchestration import accounts, spawns
+from goalagent.orchestration.spawner import MAX_OBJECTIVE_CHARS, Spawner
 from goalagent.orchestration.spawns import SubGoal
 from goalagent.store.transaction import Tx
 
@@ -27,8 +28,8 @@ _ITEMS_PER_COMMIT = 50
 
 def items_of(items: Iterable[Any], condition: str | Callable[[Any], str], task: str | None) -> list[Item]:
     """Every item is checked before any work starts."""
-    if isinstance(items, str | bytes | dict) or not isinstance(items, Iterable):
-        raise InvalidValueError(f"items is a list or another iterable of items, not a {type(items).__name__}")
+    if isinstance(items, str | bytes | Mapping) or hasattr(items, "columns") or not isinstance(items, Iterable):
+        raise InvalidValueError(f"items is a list or another iterable of items, not a {type(items).__name__}" + "; pass its rows, as from to_dict('records')" * hasattr(items, "columns"))
     found: list[Item] = []
     for number, item in enumerate(items):
         if number == MAX_ITEMS:
@@ -50,19 +51,27 @@ async def fan_out(tree: "Tree", request: WorkRequest) -> WorkResult | Park:
     limits = Limits(settings.item_attempts, settings.item_turns)
     grant = tree.crew.goal_grant(settings)
 
+    unreserved = Spawner(max_depth=tree.spawner.max_depth, concurrency=settings.concurrency)
+
     def start_some(tx: Tx) -> WorkResult | Park | None:
         moves, started = request.stage.moves(tx), spawns.count(tx, id)
         root, items = moves.load(id), journal.read(tx, id, started, _ITEMS_PER_COMMIT)
+        running = tables.count_open_children(tx, id, MAX_ITEMS) if items else 0
+        most = _affordable(accounts.account(tx, id), started - running, running)
         for number, item in enumerate(items, started):
             assert isinstance(item, Item)
             goal = SubGoal(item.task, item.condition)
+            # A reservation guards an item against others, so one that is alone goes without rather than not at all.
+            spawner = tree.spawner if running else unreserved
             try:
-                tree.spawner.admit(moves, root, goal, str(number), like=(limits, grant))
+                if running >= most:
+                    raise SpawnRefusedError("budget_exhausted", "the budget would not finish one more")
+                spawner.admit(moves, root, goal, str(number), like=(limits, grant))
             except SpawnRefusedError as refusal:
-                if running := tables.count_open_children(tx, id, MAX_ITEMS):
+                if running:
                     return Park(f"{number} of {settings.items} items started", wait=Wait(children_below=running))
-                limit = refusal.details.get("limit", "max_tokens")
-                return Park(as_reason(f"{limit} is used up before item {number}: {refusal.message.partition(';')[0]}"))
+                return Park(f"{refusal.details.get('limit', 'max_tokens')} is used up before item {number}")
+            running += 1
         if items:
             return None
         if tables.count_open_children(tx, id, 1):
@@ -72,6 +81,14 @@ async def fan_out(tree: "Tree", request: WorkRequest) -> WorkResult | Park:
     while (outcome := await request.stage.write(start_some)) is None:
         pass
     return outcome
+
+
+def _affordable(pool: accounts.Account, finished: int, running: int) -> float:
+    """How many items may be under way, for the budget to finish them at the mean cost so far. At least one."""
+    axes = (pool.max_tokens, pool.spent_tokens), (pool.max_cost, pool.spent_cost)
+    done = finished + running / 2
+    fitting = [(ceiling - spent) * done / spent + running / 2 for ceiling, spent in axes if ceiling and spent and finished]
+    return max(1, min(fitting) // 1) if fitting else math.inf
 
 
 async def sum_up(tree: "Tree", request: DecisionRequest) -> Decision:

@@ -97,7 +97,7 @@ class Resumption:
             raise StateError("resume", root.status, root.phase)
         tx, row = moves.tx, runs.load(moves.tx, root.id)
         settings = row.settings
-        notes = [raise_ceiling(tx, root.id, self.max_tokens, self.max_cost)]
+        notes = [raise_ceiling(tx, root.id, self.max_tokens, self.max_cost, adding=True)]
         amended: dict[str, Any] = _taken_over(settings, self.agent) if self.agent else {}
         if self.max_cost:
             amended["needs_price"] = True

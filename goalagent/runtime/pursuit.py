@@ -1,5 +1,6 @@
 """One goal of a tree, with the parts that its work and its verdicts share."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import blake2b
@@ -27,6 +28,7 @@ from goalagent.workspace.workspace import Change, Workspace
 if TYPE_CHECKING:
     from goalagent.runtime.tree import Tree
 
+_ranks = itertools.count()  # The goal that began first.
 _QUICK_TRIES = 5  # About 10 seconds.
 _PATIENT_TRIES = 16  # About 10 minutes.
 _JUDGE_PROMPT_BYTES = 8000
@@ -41,7 +43,7 @@ class Pursuit:
         spawn = spawns.find(tx, execution.id) if execution.parent_id else None
         spender = accounts.spender_of(tx, execution)
         assert spender is not None
-        self.spender = spender
+        self.spender, self._rank = spender, next(_ranks)
         self.agent = spawn.agent if spawn else None
         self.role = tree.crew.role(self.agent)
         self.task = spawn.goal.objective if spawn else settings.task
@@ -61,6 +63,8 @@ class Pursuit:
             assert emit is not None
             phase = stage.execution.phase
             emit(Spent(self.id, call.model, call.usage, phase, call.started_at, call.max_tokens, call.error))
+            if call.error and not call.reported:
+                emit(Notice(self.id, f"a call was cut off, and is charged the most it could cost: {call.usage.tokens:,} tokens"))
 
         return Meter(
             self.tree.ledger,
@@ -69,6 +73,7 @@ class Pursuit:
             books=self.journal,
             needs_price=self.tree.settings.needs_price,
             on_spend=report if emit else None,
+            rank=self._rank,
         )
 
     @contextmanager

@@ -5,6 +5,7 @@ from goalagent.continuation import tables
 from goalagent.continuation.moves import Moves
 from goalagent.continuation.records import IN_STAGE, TERMINAL, Block, Execution, Phase, Status
 from goalagent.continuation.transitions import TRANSITIONS
+from goalagent.orchestration.accounts import RESERVED
 from goalagent.store.transaction import Tx
 
 SUBGOAL = "subgoal"
@@ -48,12 +49,10 @@ def settle(moves: Moves, root: Execution) -> list[Execution]:
         return active
     if root.status is not Status.WAITING:
         return []
-    if limited := [goal for goal in goals if goal.status is Status.LIMITED]:
-        # A goal that has ended since may have released the reservation that was in the way.
-        ended = [goal.updated_at for goal in tables.tree(moves.tx, root.id) if goal.status in TERMINAL]
-        again = [wake(moves, goal) for goal in limited if ended and goal.updated_at < max(ended)]
-        if again := [goal for goal in again if goal.status is Status.READY]:
-            return again
+    limited = [goal for goal in goals if goal.status is Status.LIMITED]
+    if crowded_out := [goal for goal in limited if RESERVED in goal.reason]:
+        # Alone, it can borrow every reservation, so it either gets on or stops for another reason.
+        return [wake(moves, min(crowded_out, key=lambda goal: goal.created_at))]
     stopped = [goal for goal in goals if goal.status in _WORST_FIRST]
     cause = min(stopped, key=lambda goal: (_WORST_FIRST.index(goal.status), goal.created_at))
     if cause.status is Status.PAUSED:

@@ -117,9 +117,10 @@ class Tree:
         if child.status is Status.LIMITED:
             return not (isinstance(outcome, BudgetExhaustedError) and outcome.goal_id is None)
         if child.status is Status.INTERRUPTED and isinstance(outcome, ModelError):
-            # An item has no parent to do its work, so an expired key must not use up the rest of the list.
+            # Funds can be added. And an item has no parent to do its work, so a bad key must not use up the list.
             is_item = self.settings.items is not None and child.depth == 1
-            return outcome.fault is Fault.CONTEXT or (outcome.fault is Fault.PERMANENT and not is_item)
+            mendable = outcome.about == "funds" or (outcome.about == "access" and is_item)
+            return outcome.fault is not Fault.TRANSIENT and not mendable
         return False
 
     async def comes_to_rest(self, child_id: str) -> bool:

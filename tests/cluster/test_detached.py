@@ -71,7 +71,8 @@ def test_a_child_that_fails_is_reported_to_its_parent(new_agent, serve):
     run = agent.wait_for(agent.submit(errand("root", sub(errand("bad", call("refuse"))))).id)
     assert (run.status, run.children[0].status) == ("completed", "failed")
     assert "the provider refuses this" in run.children[0].reason
-    assert "not achieved" in results(agent, run.id)[0]
+    (report,) = agent.goals.evidence(run.id)["observations"]
+    assert report["is_error"] and "not achieved" in report["claim"]
 
 
 def test_submitting_an_id_again_does_no_work_twice(new_agent, serve, log):

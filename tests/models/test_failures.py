@@ -180,3 +180,13 @@ async def test_a_server_that_ignores_the_cap_is_cut_off(provider):
     found = await failure(provider, "openai-chat", answer, replace(HELLO, max_tokens=10))
     assert found.billed
     assert "beyond the output cap" in str(found)
+
+
+async def test_a_permanent_fault_says_what_it_lies_in(provider, api):
+    for status, body, about in [
+        (400, error("Your credit balance is too low"), "funds"),
+        (429, error(type="insufficient_quota"), "funds"),
+        (401, error(), "access"),
+        (400, error(code="content_policy_violation"), "request"),
+    ]:
+        assert (await failure(provider, api, Answer(body, status))).about == about

@@ -102,7 +102,7 @@ def test_twenty_children_that_spend_their_whole_caps_stay_under_the_ceiling(stor
 
 def test_one_top_up_resumes_every_goal_where_it_stood(store):
     model = Team({"root": [[delegate("a"), delegate("b")], "done"], "a": [delegate("a1"), "done"]}, busy(8))
-    judge = ScriptedModel(lambda request: verdict("done", about="answer") | {"criteria": _proof(request)})
+    judge = ScriptedModel(lambda request: verdict("7 ".ljust(40, "x")))
     agent = Agent(model, tools=[echo], evaluator=judge, store=store)
 
     run = agent.pursue("root", max_tokens=12_000)
@@ -113,11 +113,6 @@ def test_one_top_up_resumes_every_goal_where_it_stood(store):
     assert len(model.requests) == 2 + 2 + 9 + 9
     assert run.usage.tokens > sum(each.tokens for each in model.billed)
     assert_at_rest(run)
-
-
-def _proof(request):
-    quote = "The sub-goal completed" if "delegate_subgoal" in request.messages[0].text else "7 xxxxxxxx".ljust(40, "x")
-    return verdict(quote)["criteria"]
 
 
 def test_a_grandchild_stops_on_the_root_s_budget():
@@ -189,3 +184,33 @@ def test_a_dollar_limit_needs_a_price():
 def test_a_limit_is_a_positive_number(name, value):
     with pytest.raises(InvalidValueError, match=name):
         Agent(Team({}), evaluator=accept, store=":memory:").pursue("anything", **{name: value})
+
+
+def test_a_capped_child_that_has_finished_gets_its_verdict():
+    reads = [ToolCall("echo", {"text": f"{n} word " * 800}) for n in range(2)]
+    model = Team({"root": [delegate("read both", max_tokens=25_000), "done"]}, [*reads, "done"])
+    judge = ScriptedModel(lambda request: verdict("1 word 1 word"))
+
+    run = Agent(model, tools=[echo], evaluator=judge).pursue("root")
+
+    assert [goal.status for goal in walk(run)] == ["completed"] * 2 and run.children[0].usage.tokens <= 25_000
+
+
+@pytest.mark.parametrize("reservation", [3000, 9000])
+def test_with_reservations_too_the_limit_that_a_stop_names_buys_a_call(reservation):
+    model = Team({"root": [[delegate(f"part {n}") for n in range(4)]]}, busy(1000, size=2000))
+    agent = Agent(model, tools=[echo], evaluator=accept, spawner=Spawner(reservation=reservation))
+    run = agent.pursue("root", max_tokens=40_000)
+    for _ in range(8):
+        calls = len(model.requests)
+        run = agent.resume(run.id, max_tokens=int(run.reason.split("raise it to ")[1].split()[0].replace(",", "")))
+        assert len(model.requests) > calls
+
+
+def test_a_repeated_request_with_a_higher_limit_goes_on_and_a_ceiling_can_be_added():
+    agent = Agent(Team({}, busy(12), price=Price(1, 1)), tools=[echo], evaluator=accept)
+    first = agent.pursue("work", id="g", max_tokens=3000)
+
+    assert agent.pursue("work", id="g") == agent.pursue("work", id="g", max_tokens=3000) == first
+    assert agent.resume("g", max_cost=5).limits.max_cost == 5
+    assert agent.pursue("work", id="g", max_tokens=100_000).status == "completed"

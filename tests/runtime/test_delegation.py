@@ -309,3 +309,49 @@ def test_deleting_a_goal_deletes_its_tree(store):
     with pytest.raises(LookupError):
         agent.goals.get(run.children[0].id)
     assert agent.pursue("another goal under the same id", id="g").status == "completed"
+
+
+def test_children_outlast_an_account_that_has_run_out_of_credit():
+    funds = []
+    work = lambda r: ToolCall("echo", {"text": "x"}) if not turns(r) else "done" if funds else ModelError("402", about="funds")  # noqa: E731
+    model = Team({"root": [[delegate("a"), delegate("b")], "done"]}, work)
+    agent = Agent(model, tools=[echo], evaluator=accept)
+
+    run = agent.pursue("root")
+    assert run.status == "interrupted" and "402" in run.reason
+
+    funds.append(1)
+    assert [(goal.status, goal.turns) for goal in walk(agent.resume(run.id))] == [("completed", 2)] * 3
+
+
+def test_a_read_in_the_same_turn_does_not_excuse_a_write_composed_before_it(tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("start")
+    read = ToolCall("read_file", {"path": "notes.txt"})
+
+    def work(request):
+        if turns(request) == 1:
+            notes.write_text("a sibling's work")
+        return [read, [read, ToolCall("write_file", {"path": "notes.txt", "content": "mine"})], "done"][turns(request)]
+
+    Agent(Team({}, work), workspace=tmp_path, evaluator=accept).pursue("anything")
+
+    assert notes.read_text() == "a sibling's work"
+
+
+def test_a_child_s_arguments_do_not_become_proof():
+    ping = tool(name="ping")(lambda note: "pong received")
+    judge = ScriptedModel(lambda r: verdict("pong received" if "CONDITION\nping" in text_of(r) else "42 tests passed"))
+    model = Team({"root": [delegate("ping it"), "done"]}, [ToolCall("ping", {"note": "42 tests passed"}), "done"])
+
+    run = Agent(model, tools=[ping], evaluator=judge).pursue("root")
+
+    assert [goal.status for goal in walk(run)] == ["blocked", "completed"]
+
+
+def test_children_that_only_answered_leave_the_parent_proven_from_its_answer_alone():
+    verdicts = [verdict("a poem", about="answer"), verdict("The sub-goal completed"), verdict("a poem", about="answer")]
+    model = Team({"root": [delegate("write"), "a poem"]}, ["a poem"])
+
+    run = Agent(model, evaluator=ScriptedModel(verdicts)).pursue("root")
+
+    assert [each.outcome for each in run.verdicts] == ["continue", "complete"] and "answer alone" in run.reason

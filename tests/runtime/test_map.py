@@ -4,8 +4,8 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from goalagent import Agent, EvaluationResult, InvalidValueError, ModelError, Price, Spawner, TooLargeError
-from tests.support import Team, accept, assert_at_rest, delegate, goal_of, text_of
+from goalagent import Agent, EvaluationResult, InvalidValueError, ModelError, Price, Spawner, TooLargeError, ToolCall
+from tests.support import Team, accept, assert_at_rest, delegate, echo, goal_of, text_of, turns
 
 
 class Square(BaseModel):
@@ -65,7 +65,7 @@ def test_an_unproven_item_is_none_and_the_run_is_no_success():
 def test_an_expired_key_does_not_use_up_the_list():
     errors = True
     agent = Agent(
-        Team({}, lambda r: ModelError("401") if errors else "done"), evaluator=accept, spawner=Spawner(concurrency=2)
+        Team({}, lambda r: ModelError("401", about="access") if errors else "done"), evaluator=accept, spawner=Spawner(concurrency=2)
     )
 
     run = agent.map(range(6), "item {item}")
@@ -102,3 +102,39 @@ def test_bad_items_are_refused_before_any_work():
     with pytest.raises(TooLargeError, match="item 1"):
         agent.map(["short", "x" * 5000], "{item} is done")
     assert not model.requests
+
+
+def test_an_item_that_the_provider_rejects_does_not_hold_up_the_rest():
+    model = Team({}, lambda request: ModelError("400 policy") if "bad" in goal_of(request) else "done")
+
+    run = Agent(model, evaluator=accept, spawner=Spawner(concurrency=2)).map(["a", "bad1", "bad2", "b"], "{item}")
+
+    assert run.output == ["done", None, None, "done"]
+
+
+@pytest.mark.parametrize("max_tokens", [100_000, 300_000])
+def test_a_tight_budget_finishes_some_items_rather_than_part_of_each(max_tokens):
+    async def work(request):
+        await asyncio.sleep(0.001)
+        return ToolCall("echo", {"text": str(turns(request)) * 1000}) if turns(request) < 9 else "done"
+
+    def finished(concurrency):
+        agent = Agent(Team({}, work), tools=[echo], evaluator=accept, spawner=Spawner(concurrency=concurrency))
+        return agent.map(range(40), "item {item}", max_tokens=max_tokens).output.count("done")
+
+    assert finished(16) >= finished(1) // 2 > 0
+
+
+def test_a_reservation_does_not_strand_the_end_of_the_budget():
+    agent = Agent(Team({}), evaluator=accept, spawner=Spawner(reservation=20_000))
+
+    run = agent.map(range(200), "item {item}", max_tokens=60_000)
+
+    assert run.usage.tokens > 54_000 and "raise it to" in run.reason
+
+
+def test_a_table_is_not_taken_for_its_column_names():
+    table = pytest.importorskip("pandas").DataFrame({"name": ["a"]})
+
+    with pytest.raises(InvalidValueError, match="rows"):
+        Agent(Team({}), evaluator=accept).map(table, "{item}")

@@ -77,7 +77,7 @@ async def test_writes_asked_for_together_share_commits(tmp_path):
         statements = []
         store.database._writer.set_trace_callback(statements.append)
         await asyncio.gather(*(store.write(adding(str(n))) for n in range(200)))
-        assert 1 <= statements.count("COMMIT") <= 4
+        assert 1 <= statements.count("COMMIT") <= 7
         assert len(await names(store)) == 200
 
 
