@@ -1,12 +1,13 @@
 # make demo              take the task in demo/ to a passing check, with the embedded model
 # make demo MODEL=SPEC   the same with another model, such as anthropic:claude-sonnet-5-6
 # make test              run the tests
+# make cluster           start a throwaway PostgreSQL and two workers, and run a fan-out on them
 
 PYTHON = python3
 VENV = .venv
 MODEL = local:HuggingFaceTB/SmolLM2-1.7B-Instruct
 
-.PHONY: demo test
+.PHONY: demo test cluster
 
 # The agent works on a copy, which is kept so that what it wrote can be read.
 demo: $(VENV)/installed-$(if $(filter local:%,$(MODEL)),local,core)
@@ -17,7 +18,10 @@ demo: $(VENV)/installed-$(if $(filter local:%,$(MODEL)),local,core)
 		--workspace "$$workspace" --max-depth 0 --unattended
 
 test: $(VENV)/installed-dev
-	$(VENV)/bin/python -m pytest
+	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4
+
+cluster: $(VENV)/installed-postgres
+	@PATH="$$(cd $(VENV) && pwd)/bin:$$PATH" scripts/cluster
 
 $(VENV)/installed-%: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/python -m pip install --disable-pip-version-check --quiet --editable ".$(if $(filter core,$*),,[$*])"

@@ -7,7 +7,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -17,6 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _IDLE_SECONDS = 10
+_SIGNAL_SECONDS = 0.2
 _CALLERS_PER_TURN = 32
 _turnstiles: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakValueDictionary()
 _idle: list["queue.SimpleQueue[Callable[[], Callable[[], object]]]"] = []
@@ -124,6 +125,9 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
     try:
         loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(run())))
+        # The kernel may hand a signal to another thread, and its handler runs only once this one wakes.
+        while not wait([outcome], _SIGNAL_SECONDS).done:
+            pass
         return outcome.result()
     except BaseException as interrupt:
         if not outcome.done():

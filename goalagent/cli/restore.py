@@ -28,7 +28,7 @@ def command(context: click.Context, id: str, undo: bool, store: str | None, as_j
         restored = goals.restore(id, undo=undo)
         way_back = Commands.of(goals.store, store).offer("Undo", "restore", id, *["--undo"] * (not undo))
     if as_json:
-        print_json({"id": id, "restored": restored.paths, "skipped": restored.skipped})
+        print_json({"id": id, "restored": restored.paths, "skipped": restored.skipped, "earlier": restored.earlier or None})
     else:
         print_lines([*_lines(restored), *(way_back if restored.paths else ())])
     context.exit(FAILED if restored.skipped else 0)
@@ -39,5 +39,8 @@ def _lines(restored: Restored) -> Iterator[Line]:
     yield line(f"Restored {count(len(paths), 'file')}:" if paths else "Nothing was restored.")
     yield from (line(one_line(path, 4096), lead="  ", wrap=False) for path in paths)
     if skipped:
-        yield line((f"Left {count(len(skipped), 'file')} alone (edited since, too large or not writable):", "yellow"))
+        why = "edited since, perhaps not the run's work, too large or not writable"
+        yield line((f"Left {count(len(skipped), 'file')} alone ({why}):", "yellow"))
     yield from (line(one_line(path, 4096), lead="  ", wrap=False) for path in skipped)
+    if restored.earlier:
+        yield line(f"Their earlier versions are in {restored.earlier}", wrap=False)

@@ -65,7 +65,7 @@ def test_restore_names_a_file_that_was_edited_since(cli, server, folder):
     cli("run", "b", "--id", "g", *CHECKED)
     (folder / "b.txt").write_text("mine")
     result = cli("restore", "g", "--json")
-    assert (result.status, result.json) == (1, {"id": "g", "restored": [], "skipped": ["b.txt"]})
+    assert (result.status, result.json) == (1, {"id": "g", "restored": [], "skipped": ["b.txt"], "earlier": None})
     assert (folder / "b.txt").read_text() == "mine"
 
 
