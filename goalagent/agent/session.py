@@ -39,6 +39,7 @@ UNLISTED = "unlisted_tools"
 
 _SAVE_SECONDS = 0.05  # A result waits this long for a hold whose commit it can share.
 _UNWIND_SECONDS = 60
+_REFUSAL_SECONDS = 0.01
 _NO_WORDS = "(no answer)"
 
 
@@ -78,8 +79,10 @@ class Session:
         self._saver: asyncio.Task[None] | None = None
         self._stop: Park | WorkResult | Exception | None = None
         self._ended = False
+        self._patience: asyncio.Timeout | None = None
         self.loop = asyncio.get_running_loop()
         self.goal_id, self.grant = assignment.request.execution_id, assignment.request.grant
+        self.store, self.root_id = assignment.request.stage.store, assignment.request.stage.execution.root_id
         self.context, self.workspace = json_copy(assignment.context), assignment.workspace
         self.instructions, self.needs_price = assignment.kit.system, assignment.meter.needs_price
         self.prices = assignment.kit.prices
@@ -224,7 +227,11 @@ class Session:
 
         Raises if the work must stop: let that end the agent's loop.
         """
-        if self._stop is None and not self.in_tool:
+        if self._stop:  # The agent's loop may be catching every error, and trying again for ever.
+            if self._patience and self._patience.when() is None:
+                self._patience.reschedule(self.loop.time() + _UNWIND_SECONDS)
+            await asyncio.sleep(_REFUSAL_SECONDS)
+        elif not self.in_tool:
             if self._idle_turns >= MAX_IDLE_TURNS // 2 and await self._stalled():
                 self._stop = WorkResult({"journal": self._talk.length, "stalled": True})
             elif self._turns_left == 0:
@@ -357,10 +364,13 @@ class Session:
             await self.save()
             self.message = self._records.news()
             try:
-                answer = await worker.attempt(self)
+                async with asyncio.timeout(None) as self._patience:
+                    answer = await worker.attempt(self)
             except Exception:
                 if self._stop is None:
                     raise
+            finally:
+                self._patience = None
             if self._stop is None:
                 journal.add(Said(clip(scrub(str(answer)), MAX_RESULT_CHARS)))
         if isinstance(self._stop, Exception):

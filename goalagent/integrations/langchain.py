@@ -127,7 +127,7 @@ class _Unmetered(BaseCallbackHandler):
         self._calls_before: dict[UUID, int] = {}
 
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **_: Any) -> None:
-        if current_purse.get():
+        if current_purse.get() is self._purse:
             self._calls_before[run_id] = self._purse.calls
 
     def on_llm_end(self, response: Any, *, run_id: UUID, **_: Any) -> None:

@@ -15,7 +15,7 @@ from goalagent.base.errors import InvalidValueError, MissingExtraError, ToolErro
 from goalagent.base.schemas import to_text
 from goalagent.base.usage import Usage
 from goalagent.base.values import Json
-from goalagent.integrations.plain_loop import plain, record_unhandled
+from goalagent.integrations.plain_loop import observations, plain, record_unhandled
 from goalagent.integrations.purse import Purse, Ticket
 from goalagent.integrations.wire import is_on_the_wire
 from goalagent.integrations.worker import FrameworkWorker, History, no_approvals, without
@@ -153,7 +153,7 @@ class _Attempt:
         """Record the calls to the SDK's and the provider's own tools, which are not function calls."""
         added = plain(self._history.added(items))
         others = [item for item in added if not str(item.get("type")).startswith("function_call")]
-        record_unhandled(self._session, others, Counter())
+        record_unhandled(self._session, observations(others), Counter())
 
     def _model(self, original: agents.Model, speaker: str) -> agents.Model:
         model: Any = copy.copy(original)  # Of the same class, which the SDK asks about.

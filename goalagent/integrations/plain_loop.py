@@ -15,7 +15,7 @@ from goalagent.base.errors import InvalidValueError, ToolError, describe
 from goalagent.base.prompts import prompt
 from goalagent.base.schemas import to_text
 from goalagent.base.values import Json, json_copy
-from goalagent.goal.evidence import USER_MESSAGE
+from goalagent.goal.evidence import USER_MESSAGE, Observation
 from goalagent.goal.transcripts import evidence_from_messages
 from goalagent.integrations.purse import Purse
 from goalagent.integrations.worker import FrameworkWorker, History
@@ -30,6 +30,8 @@ def plain(value: Any) -> Json:
     """An SDK's objects as the JSON that it would send for them."""
 
     def dump(each: Any) -> Json:
+        if each is None or isinstance(each, str | int | float):
+            return each
         if hasattr(each, "model_dump"):
             hidden = getattr(each, "__api_exclude__", None)
             return each.model_dump(mode="json", exclude_unset=True, by_alias=True, exclude=hidden, warnings=False)
@@ -82,6 +84,8 @@ class LoopTools:
             raise InvalidValueError("tools.run takes a list: message.tool_calls, response.output or response.content")
         calls = [item for item in items if "function" in item or item.get("type") in ("function_call", "tool_use")]
         named = [_name_and_arguments(each) for each in calls]
+        if calls:
+            _require_metered(self._purse)
         self.handled.update(name for name, _ in named)
         # Tools run in the order given, as in the loop that this stands in for. Then sub-goals run side by side.
         results = {index: await self._one(*each) for index, each in enumerate(named) if each[0] != DELEGATE}
@@ -111,6 +115,16 @@ class LoopTools:
             raise
         except Exception as error:
             return str(error) if isinstance(error, ToolError) else describe(error), True
+
+
+def _require_metered(purse: Purse) -> None:
+    """Without a hold there is no ceiling, and nothing counts the turns."""
+    if not purse.calls:
+        raise purse.stop(
+            "the loop got a reply with no model call that the budget could hold for: call Chat Completions, Responses "
+            "or Messages through httpx, as the openai and anthropic SDKs do, and start any thread of your own with "
+            "contextvars.copy_context().run"
+        )
 
 
 def _name_and_arguments(item: Json) -> tuple[str, Json]:
@@ -163,17 +177,17 @@ class LoopWorker(FrameworkWorker):
     async def converse(self, session: Session, purse: Purse, history: History) -> tuple[str, Sequence[Any]]:
         tools = LoopTools(session, purse, self._tools)
         messages = history.messages + [{"role": "user", "content": history.opening}] * bool(history.opening)
-        opening, read = list(messages), len(history.messages)
+        opening, read = list(messages), list(history.messages)
 
         def catch_up(keep: bool = True) -> None:
             nonlocal read
             if session.in_tool:
                 return
-            added = plain(messages[read:])
+            observed = observations(plain(_added(read, messages)))
             # A tool that the loop runs itself may call a model while its own call has no result yet.
-            if not _awaits_results(added):
-                record_unhandled(session, added, tools.handled)
-                read = len(messages)
+            if not any(each["is_error"] and not each["result"] for each in observed):
+                record_unhandled(session, observed, tools.handled)
+                read = list(messages)
                 if keep:
                     history.keep(messages)
 
@@ -184,18 +198,24 @@ class LoopWorker(FrameworkWorker):
             purse.before_call = None
         if messages == opening:
             raise InvalidValueError("the loop must add each reply and result to the `messages` that it is given")
+        _require_metered(purse)
         catch_up(keep=False)
         return "" if answer is None else to_text(answer), messages
 
 
-def _awaits_results(messages: list[Json]) -> bool:
-    observed = evidence_from_messages(messages)["observations"]
-    return any(each["is_error"] and not each["result"] for each in observed)
+def _added(read: list[Any], messages: list[Any]) -> list[Any]:
+    """What follows the last message read, which has moved if the loop trims or prefixes its conversation."""
+    ends = (place for place in range(len(messages), 0, -1) if messages[place - 1] is read[-1])
+    return messages[next(ends, len(read)) :] if read else messages
 
 
-def record_unhandled(session: Session, messages: Iterable[Json], handled: Counter[str]) -> None:
-    """Record the calls in `messages` beyond those in `handled`, which is then emptied."""
-    for each in evidence_from_messages(messages)["observations"]:
+def observations(messages: Iterable[Json]) -> list[Observation]:
+    return evidence_from_messages(messages)["observations"]
+
+
+def record_unhandled(session: Session, observed: Iterable[Observation], handled: Counter[str]) -> None:
+    """Record the calls beyond those in `handled`, which is then emptied."""
+    for each in observed:
         handled[each["tool"]] -= 1
         if handled[each["tool"]] < 0 and each["tool"] != USER_MESSAGE:
             session.record(each["tool"], each["arguments"], each["result"], is_error=each["is_error"])

@@ -22,6 +22,8 @@ from goalagent.models.model import ModelError, Price, Profile
 from goalagent.orchestration.accounts import Hold
 from goalagent.orchestration.ledger import Amount
 from goalagent.orchestration.meter import Meter, priced
+from goalagent.store.sqlite import MEMORY
+from goalagent.store.store import Store
 
 T = TypeVar("T")
 
@@ -40,17 +42,27 @@ class Ticket:
 class Purse:
     """Holds and settlements for one attempt, or for one `metered` block. Its coroutines go through `on_loop` or `wait`.
 
-    `before_call` runs ahead of each hold. `failure` is how the latest call failed, if it did.
+    `before_call` runs ahead of each hold. `failure` is how the latest call failed, if it did. `outer` is the purse that
+    was in force before this one, and pays as well.
     """
 
-    def __init__(self, payer: Session | Meter, prices: Mapping[str, Price], needs_price: bool) -> None:
-        self._payer, self._prices, self._needs_price = payer, prices, needs_price
+    def __init__(self, payer: Session | Meter, prices: Mapping[str, Price], needs_price: bool, account: object) -> None:
+        self._closed = False
+        outer = current_purse.get()
+        while outer and outer._closed:  # A task that began in a block or a goal may outlive it.
+            outer = outer.outer
+        self.outer: Purse | None = outer
+        self._prices: Mapping[str, Price] = {**outer._prices, **prices} if outer else prices
+        self._payer, self._needs_price, self.account = payer, needs_price, account
         self._loop = payer.loop if isinstance(payer, Session) else None
         self._open: set[Ticket] = set()
         self.sizes = Sizes()
         self.calls = 0
         self.before_call: Callable[[], None] | None = None
         self.failure: ModelError | None = None
+
+    def charges(self, account: object) -> bool:
+        return account == self.account or (self.outer is not None and self.outer.charges(account))
 
     def profile(self, model: str, known: Profile) -> Profile:
         """A price may be given under the model's name with or without its provider."""
@@ -68,7 +80,7 @@ class Purse:
 
     async def _hold(self, model: str, profile: Profile, input_bound: int, cap: int) -> Hold:
         if profile.price is None and self._needs_price:
-            raise self._stop(
+            raise self.stop(
                 f"a dollar limit needs a price, and none is known for {model}. Give the worker, or `metered`, "
                 f"prices={{{model.partition(':')[2]!r}: Price(input, output)}} in dollars per million tokens, or "
                 "limit tokens instead"
@@ -77,7 +89,8 @@ class Purse:
             return await self._payer.hold(model, profile, input_bound, cap)
         return await self._payer.hold(model, profile, input_bound, cap, spare=Amount())
 
-    def _stop(self, message: str) -> InvalidValueError:
+    def stop(self, message: str) -> InvalidValueError:
+        """An error to raise, which ends a goal's work even if the agent catches it."""
         error = InvalidValueError(message)
         if isinstance(self._payer, Session):
             self._payer.stop(error)
@@ -115,6 +128,7 @@ class Purse:
 
     async def close(self) -> None:
         """Charge the calls that never ended, such as a stream that was left unread."""
+        self._closed = True
         for ticket in list(self._open):
             await self.settle(ticket, asyncio.CancelledError())
 
@@ -124,7 +138,7 @@ class Purse:
         profile = self.profile(model, _profile_of(model.partition(":")[2]))
         ticket = await self.on_loop(self.hold(model, profile, size_bound(request, profile), cap))
         try:
-            with paying(None):
+            with paying(self.outer):
                 yield ticket
         except BaseException as error:
             status = getattr(error, "status_code", None)
@@ -148,7 +162,7 @@ class Purse:
             return run_sync(work)
         if asyncio._get_running_loop() is self._loop:
             work.close()
-            raise self._stop(
+            raise self.stop(
                 "async code made a blocking model or tool call, which would hold up every goal: use the async client "
                 "or method, or make the function a plain def"
             )
@@ -176,6 +190,11 @@ def paying(purse: Purse | None) -> Iterator[None]:
         yield
     finally:
         current_purse.set(before)
+
+
+def account_of(store: Store, pool: str) -> object:
+    """The same for one pool, however often its store has been opened."""
+    return store if store.name == MEMORY else store.name, pool
 
 
 def check_prices(prices: Mapping[str, Price] | None) -> dict[str, Price]:

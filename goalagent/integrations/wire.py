@@ -1,20 +1,21 @@
 """Metering model calls where they leave the process, so that retries and hidden calls are seen too.
 
-The OpenAI and Anthropic SDKs, and the frameworks over them, send through httpx. Its `send` is wrapped once, and does
-nothing more unless a purse is in force.
+The OpenAI and Anthropic SDKs, and the frameworks over them, send through httpx. Its `send` is wrapped, and does nothing
+more unless a purse is in force. A request goes on under the enclosing purse, so each one pays for it once, however many
+clients or wrappers it passes through.
 """
 
 import sys
 import threading
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AbstractContextManager, aclosing, closing, contextmanager
+from contextlib import AbstractContextManager, aclosing, closing, contextmanager, suppress
 from functools import cache, wraps
 from importlib import import_module
 from typing import Any, Self, cast
 
 from goalagent.base.calls import run_sync
 from goalagent.base.errors import GoalAgentError
-from goalagent.integrations.purse import Purse, check_prices, current_purse, paying
+from goalagent.integrations.purse import Purse, account_of, check_prices, current_purse, paying
 from goalagent.integrations.wire_calls import WireCall
 from goalagent.models.model import Price
 from goalagent.orchestration.ledger import Ledger
@@ -26,7 +27,6 @@ _SEEN_MODELS = {
 }
 _OTHER_ROUTES = ("Bedrock", "Vertex", "WSModel", "WebSocket")
 _wrapping = threading.Lock()
-_wrapped: set[str] = set()
 
 
 def is_on_the_wire(model: object) -> bool:
@@ -38,19 +38,29 @@ def is_on_the_wire(model: object) -> bool:
 
 def watch(purse: Purse) -> AbstractContextManager[None]:
     """Have `purse` pay for the model requests made in this context."""
-    import_module("httpx2")
     with _wrapping:
-        for name in ({"httpx2", "httpx"} & sys.modules.keys()) - _wrapped:
-            _wrap_sync(sys.modules[name])
-            _wrap_async(sys.modules[name])
-            _wrapped.add(name)
+        for httpx in _libraries():
+            # Asked each time, since undoing a patch that was there before ours takes ours away too.
+            for client, wrap in ((httpx.Client, _wrap_sync), (httpx.AsyncClient, _wrap_async)):
+                if not getattr(client.send, "is_metered", False):
+                    client.send = wrap(httpx, client.send)
+                    client.send.is_metered = True
     return paying(purse)
+
+
+@cache
+def _libraries() -> list[Any]:
+    """Both are imported here, as a tool may not import its client until it runs."""
+    found = [import_module("httpx2")]
+    with suppress(ImportError):
+        found.append(import_module("httpx"))
+    return found
 
 
 class metered:
     """Within this block, sync or async, OpenAI and Anthropic requests are held against a pool, capped and settled.
 
-    A request that does not fit raises `LimitReachedError`, and is not sent.
+    A request that does not fit raises `LimitReachedError`, and is not sent. A goal or a block around this one pays too.
     """
 
     def __init__(self, ledger: Ledger, pool: str, *, prices: Mapping[str, Price] | None = None) -> None:
@@ -58,10 +68,12 @@ class metered:
 
     async def _open(self) -> None:
         pool, spender = await self._ledger.get(self._pool), await self._ledger.spender(self._pool)
-        self._purse = Purse(Meter(self._ledger, spender), self._prices, pool.max_cost is not None)
+        meter, account = Meter(self._ledger, spender), account_of(self._ledger.store, self._pool)
+        self._purse = Purse(meter, self._prices, pool.max_cost is not None, account)
 
     def _watch(self) -> Self:
-        self._watching = watch(self._purse)
+        outer = self._purse.outer  # Twice in one pool, a call would wait for its own hold, or be charged double.
+        self._watching = watch(outer if outer and outer.charges(self._purse.account) else self._purse)
         self._watching.__enter__()
         return self
 
@@ -101,9 +113,10 @@ def _also_anthropic(kind: Any) -> type[GoalAgentError]:
     return type(kind.__name__, (kind, sys.modules["anthropic"].AnthropicError), {})
 
 
-def _with_body(httpx: Any, request: Any, body: bytes) -> Any:
-    headers = request.headers.copy()
-    headers["content-length"] = str(len(body))
+def _with_body(httpx: Any, request: Any, body: bytes | None) -> Any:
+    if body is None:
+        return request
+    headers = [pair for pair in request.headers.raw if pair[0].lower() != b"content-length"]
     return httpx.Request(request.method, request.url, headers=headers, content=body, extensions=request.extensions)
 
 
@@ -119,9 +132,7 @@ def _relay(httpx: Any, response: Any, stream: Any) -> Any:
     )
 
 
-def _wrap_sync(httpx: Any) -> None:
-    inner = httpx.Client.send
-
+def _wrap_sync(httpx: Any, inner: Any) -> Any:
     def end(call: WireCall, error: BaseException | None = None) -> None:
         if call.purse.is_open(call.ticket):
             call.purse.wait(call.purse.settle(call.ticket, call.outcome(error)))
@@ -152,12 +163,13 @@ def _wrap_sync(httpx: Any) -> None:
 
     @wraps(inner)
     def send(client: Any, request: Any, *, stream: bool = False, **options: Any) -> Any:
+        if (purse := current_purse.get()) is None or (call := WireCall.of(purse, request)) is None:
+            return inner(client, request, stream=stream, **options)
         with _not_retried(request):
-            if (purse := current_purse.get()) is None or (call := WireCall.of(purse, request)) is None:
-                return inner(client, request, stream=stream, **options)
             body = purse.wait(call.begin())
             try:
-                response = inner(client, _with_body(httpx, request, body), stream=True, **options)
+                with paying(purse.outer):
+                    response = send(client, _with_body(httpx, request, body), stream=True, **options)
                 if _is_events(response):
                     response = _relay(httpx, response, Events(call, response))
                     if not stream:
@@ -171,12 +183,10 @@ def _wrap_sync(httpx: Any) -> None:
             end(call)
             return response
 
-    httpx.Client.send = send
+    return send
 
 
-def _wrap_async(httpx: Any) -> None:
-    inner = httpx.AsyncClient.send
-
+def _wrap_async(httpx: Any, inner: Any) -> Any:
     async def end(call: WireCall, error: BaseException | None = None) -> None:
         if call.purse.is_open(call.ticket):
             await call.purse.on_loop(call.purse.settle(call.ticket, call.outcome(error)))
@@ -209,12 +219,13 @@ def _wrap_async(httpx: Any) -> None:
 
     @wraps(inner)
     async def send(client: Any, request: Any, *, stream: bool = False, **options: Any) -> Any:
+        if (purse := current_purse.get()) is None or (call := WireCall.of(purse, request)) is None:
+            return await inner(client, request, stream=stream, **options)
         with _not_retried(request):
-            if (purse := current_purse.get()) is None or (call := WireCall.of(purse, request)) is None:
-                return await inner(client, request, stream=stream, **options)
             body = await purse.on_loop(call.begin())
             try:
-                response = await inner(client, _with_body(httpx, request, body), stream=True, **options)
+                with paying(purse.outer):
+                    response = await send(client, _with_body(httpx, request, body), stream=True, **options)
                 if _is_events(response):
                     response = _relay(httpx, response, Events(call, response))
                     if not stream:
@@ -228,4 +239,4 @@ def _wrap_async(httpx: Any) -> None:
             await end(call)
             return response
 
-    httpx.AsyncClient.send = send
+    return send

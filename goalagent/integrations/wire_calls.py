@@ -9,12 +9,14 @@ from typing import Any
 
 import msgspec
 
-from goalagent.base.errors import InvalidValueError
+from goalagent.agent.session import WorkStopped
+from goalagent.base.errors import InvalidValueError, LimitReachedError
 from goalagent.base.text import keep_secret
+from goalagent.base.usage import NO_USAGE
 from goalagent.base.values import Json
 from goalagent.integrations.bounds import Asked
 from goalagent.integrations.purse import Purse, Ticket
-from goalagent.models.connections import Endpoint, broken_call, decode_body, Events
+from goalagent.models.connections import Endpoint, Events, broken_call, decode_body
 from goalagent.models.failures import http_failure
 from goalagent.models.hosted import NO_KEY, HostedModel
 from goalagent.models.messages import Reply, Request, UserMessage
@@ -24,9 +26,11 @@ from goalagent.models.specs import hosted_adapter
 _PROVIDERS = {"/chat/completions": "openai-chat", "/responses": "openai", "/v1/messages": "anthropic"}
 _CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _ABOUT_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+_INPUTS = {"messages", "input", "prompt", "previous_response_id", "conversation"}
 _LEAST_THINKING = 1024
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _NO_CHOICES = re.compile(rb'"choices":\s*\[\s*\]')
+_FINISH = re.compile(rb'"finish_reason":\s*"[^"]')
 
 
 @lru_cache(maxsize=256)
@@ -37,21 +41,31 @@ def _adapter(provider: str, model: str, base_url: str) -> tuple[HostedModel, str
     return adapter, next(name for name in _CAPS if name in sample)
 
 
+def _count(value: Json) -> int | None:
+    """Lenient servers take "900" for 900, and -1 for no limit."""
+    try:
+        return count if (count := int(value)) > 0 else None
+    except (TypeError, ValueError):
+        return None
+
+
 class WireCall:
-    """`begin` takes the hold and returns the body to send. Feed it the reply, then `end` it."""
+    """`begin` takes the hold. Feed it the reply, then settle its `outcome`."""
 
     ticket: Ticket
 
     def __init__(self, purse: Purse, request: Any, path: str, body: dict[str, Json]) -> None:
         self.purse, self._request, self._body = purse, request, body
         self._base_url = str(request.url).partition("?")[0].removesuffix(path)
-        self._adapter, cap_field = _adapter(_PROVIDERS[path], body["model"], self._base_url)
-        self._cap_fields = [name for name in _CAPS if isinstance(body.get(name), int)] or [cap_field]
+        self._adapter, cap_field = _adapter(_PROVIDERS[path], body.get("model") or "unnamed", self._base_url)
+        self._cap_fields = [name for name in _CAPS if body.get(name) is not None] or [cap_field]
         self._profile = purse.profile(self._adapter.name, self._adapter.profile)
         self._reader = self._adapter.reader(self._adapter.name, self._profile.price)
         self._events, self._pending = Events(self._reader), b""
+        self._last_events: list[bytes] = []
         self._failure: ModelError | None = None
         self._response_id: str | None = None
+        self._choices = _count(body.get("n")) or 1
         listed = self._adapter.list_field
         items = body.get(listed) or []
         setting = {name: value for name, value in body.items() if name != listed and name not in _CAPS}
@@ -63,24 +77,26 @@ class WireCall:
     @classmethod
     def of(cls, purse: Purse, request: Any) -> "WireCall | None":
         """`None` for a request that is no call to a model."""
-        path = next((path for path in _PROVIDERS if request.url.path.endswith(path)), None)
-        if path is None or request.method != "POST":
+        path = next(filter(request.url.path.endswith, _PROVIDERS), None) if request.method == "POST" else None
+        if path is None:
             return None
         try:
             body = msgspec.json.decode(request.content)
         except (ValueError, RuntimeError):  # An upload, or not JSON.
             return None
-        if not isinstance(body, dict) or not body.keys() & {"messages", "input", "prompt"}:
+        if not isinstance(body, dict) or not body.keys() & _INPUTS:
             return None
-        if isinstance(body.get("model"), str):
+        # An Azure deployment, or a server with one model, needs no name.
+        if isinstance(body.get("model", "" if path == "/chat/completions" else None), str):
             return cls(purse, request, path, body)
         if isinstance(body.get("prompt"), dict):
             raise InvalidValueError("a request with a stored prompt must also name its model, to be metered")
         return None
 
-    async def begin(self) -> bytes:
-        body, choices = dict(self._body), self._body.get("n") or 1
-        wanted = min((body[name] for name in self._cap_fields if body.get(name)), default=None)
+    async def begin(self) -> bytes | None:
+        """Returns the body to send, or `None` if the request can go as it is."""
+        body, choices = dict(self._body), self._choices
+        wanted = min(filter(None, (_count(body.get(name)) for name in self._cap_fields)), default=None)
         bound = self.purse.sizes.bound(self._asked, self._profile)
         self.ticket = await self.purse.hold(self._adapter.name, self._profile, bound, wanted, choices)
         cap = self.ticket.hold.output_tokens // choices
@@ -94,7 +110,7 @@ class WireCall:
             body = {name: value for name, value in body.items() if name not in _ABOUT_TOOLS}
         if self._adds_usage:
             body["stream_options"] = (body.get("stream_options") or {}) | {"include_usage": True}
-        return msgspec.json.encode(body)
+        return None if body == self._body else msgspec.json.encode(body)
 
     def read_whole(self, status: int, content: bytes, headers: Mapping[str, str]) -> None:
         if not 200 <= status < 300:
@@ -112,7 +128,7 @@ class WireCall:
     def read_chunk(self, chunk: bytes | None) -> bytes:
         """Take more of a stream, or `None` at its end. Returns the whole events to pass on."""
         *events, self._pending = _EVENT_END.split(self._pending + (b"\n\n" if chunk is None else chunk))
-        passed = []
+        passed: list[bytes] = []
         for event in filter(None, events):
             if self._failure is None:
                 try:
@@ -124,7 +140,12 @@ class WireCall:
                 self._response_id = found[1].decode()
             # A loop that did not ask for usage expects a choice in every chunk.
             if not (self._adds_usage and _NO_CHOICES.search(event) and b'"prompt_tokens"' in event):
-                passed.append(event + b"\n\n")
+                # Many loops leave at the finish reason, so that waits for the usage which follows it.
+                is_last = self._last_events or (self._choices == 1 and _FINISH.search(event))
+                (self._last_events if is_last else passed).append(event + b"\n\n")
+        if self.is_over or chunk is None:
+            passed += self._last_events
+            self._last_events = []
         return b"".join(passed)
 
     @property
@@ -135,6 +156,8 @@ class WireCall:
         """How the call ended. `error` is what cut it short, if anything did."""
         if self._failure:
             return self._failure
+        if isinstance(error, LimitReachedError | WorkStopped | InvalidValueError):  # An outer purse turned it away.
+            self.ticket.usage = NO_USAGE
         if error is not None and not self._reader.ended:
             if not type(error).__module__.startswith("httpx"):
                 return error

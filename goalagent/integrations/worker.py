@@ -1,15 +1,15 @@
 """What the workers for all frameworks share: the budget, the stored conversation and provider errors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 from goalagent.agent.session import UNLISTED, Session
 from goalagent.base.errors import InvalidValueError
 from goalagent.base.values import Json
-from goalagent.integrations.purse import Purse, check_prices, paying
+from goalagent.integrations.purse import Purse, account_of, check_prices, paying
 from goalagent.integrations.wire import watch
-from goalagent.models.asking import current_meter
+from goalagent.models.asking import Meter, current_meter
 from goalagent.models.messages import Reply, Request, UserMessage
 from goalagent.models.model import LanguageModel, Price
 
@@ -77,8 +77,9 @@ class FrameworkWorker(ABC):
         """Run the agent to its answer. Returns that, and the whole conversation."""
 
     async def attempt(self, session: Session) -> str:
-        purse, history = Purse(session, {**session.prices, **self._prices}, session.needs_price), History(session, self)
-        token = current_meter.set(_once(current_meter.get()))
+        prices, account = {**session.prices, **self._prices}, account_of(session.store, session.root_id)
+        purse, history = Purse(session, prices, session.needs_price, account), History(session, self)
+        token = current_meter.set(_once(current_meter.get(), purse))
         try:
             with watch(purse):
                 answer, messages = await self.converse(session, purse, history)
@@ -94,12 +95,12 @@ class FrameworkWorker(ABC):
         return answer
 
 
-def _once(meter: Callable[[LanguageModel, Request], Any] | None) -> Callable[[LanguageModel, Request], Any] | None:
+def _once(meter: Meter | None, purse: Purse) -> Meter | None:
     """A tool may ask one of our own models, which the goal's meter already pays for."""
 
     async def call(model: LanguageModel, request: Request) -> Reply:
         assert meter is not None
-        with paying(None):
+        with paying(purse.outer):
             reply: Reply = await meter(model, request)
         return reply
 

@@ -2,6 +2,8 @@
 
 import importlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import openai
 import pytest
@@ -321,3 +323,55 @@ class TestOpenAIAgents:
 
         assert (run.output, run.usage.tokens) == ("done", model.tokens), run.reason
         assert all(1000 < request.max_tokens < 9000 for request in model.requests)
+
+
+@pytest.mark.parametrize("reply", ["done", ToolCall("look", {"what": "it"})])
+def test_a_loop_whose_calls_escape_the_budget_is_stopped(serve, reply):
+    team, client = serve({"G": [reply] * 3}), openai.OpenAI()
+
+    def loop(messages, tools):
+        with ThreadPoolExecutor() as threads:
+            while True:
+                asked = threads.submit(client.chat.completions.create, model=GPT, messages=messages)
+                reply = asked.result().choices[0].message
+                messages += [reply, *tools.run(reply.tool_calls)]
+                if not reply.tool_calls:
+                    return reply.content
+
+    run, observed = pursue(LoopWorker(loop, [look]))
+
+    assert (run.status, len(team.billed), observed) == ("interrupted", 1, [])
+    assert "copy_context" in run.reason
+
+
+def test_a_loop_that_trims_its_conversation_loses_no_evidence(serve):
+    serve({"G": ["unused"] * 9})
+    client = openai.OpenAI()
+
+    def loop(messages, tools):
+        for id in "abcd":
+            client.chat.completions.create(model=GPT, messages=messages[:1])
+            call = {"id": id, "type": "function", "function": {"name": "look", "arguments": "{}"}}
+            messages += [
+                {"role": "assistant", "tool_calls": [call]},
+                {"role": "tool", "tool_call_id": id, "content": id},
+            ]
+            del messages[1:-4]
+
+    _, observed = pursue(LoopWorker(loop))
+
+    assert [each["result"] for each in observed] == list("abcd")
+
+
+def test_a_loop_that_retries_every_error_for_ever_still_stops(serve, monkeypatch):
+    monkeypatch.setattr("goalagent.agent.session._UNWIND_SECONDS", 0.05)
+    team, client = serve({"G": ["done"]}), openai.AsyncOpenAI()
+
+    async def loop(messages, tools):
+        while True:
+            with suppress(Exception):
+                return await client.chat.completions.create(model=GPT, messages=messages)
+
+    run, _ = pursue(LoopWorker(loop), max_tokens=10)
+
+    assert (run.status, team.billed) == ("limited", [])

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import subprocess
+import sys
 
 import anthropic
 import httpx2
@@ -10,13 +12,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from goalagent import Ledger, Store
+from goalagent import Agent, Ledger, Store
 from goalagent.base.calls import run_sync
 from goalagent.base.errors import InvalidValueError, LimitReachedError, NotFoundError
 from goalagent.integrations.bounds import Asked, Sizes
+from goalagent.integrations.plain_loop import LoopWorker
 from goalagent.integrations.wire import metered
 from goalagent.models.model import Price, Profile
 from tests.models.provider import calls, chat_usage, chunk, message, output_text, response, stream, text_events
+from tests.support import accept
 
 HELLO = [{"role": "user", "content": "hello"}]
 ANSWER = chat_usage() | {"choices": [{"index": 0, "message": {"content": "hi"}, "finish_reason": "stop"}]}
@@ -180,6 +184,8 @@ def test_a_longer_conversation_is_held_at_its_reported_size_plus_what_is_new(ben
         ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]}, 128_000, 130_000),
         ({"input": "hi", "tools": [{"type": "web_search"}]}, 128_000, 130_000),
         ({"input": "hi", "previous_response_id": "resp_other"}, 128_000, 130_000),
+        ({"previous_response_id": "resp_other"}, 128_000, 130_000),
+        ({"conversation": "conv_1"}, 128_000, 130_000),
         ({"input": "hi", "previous_response_id": "resp_1"}, 9005, 11_000),
         ({"input": json.dumps({"type": "input_file"})}, 0, 2000),
     ],
@@ -201,3 +207,98 @@ def test_a_bound_is_never_below_one_token_for_each_byte(edits):
         asked, tokens = Asked(items, {}), sum(len(item["content"].encode()) for item in items)
         assert sizes.bound(asked, Profile()) >= tokens
         sizes.note(asked, None, tokens)
+
+
+def test_an_error_outside_a_block_arrives_as_it_was_raised(bench):
+    with bench.metered():
+        bench.answer = NotFoundError("from a transport of the user's")
+    with pytest.raises(NotFoundError) as raised:
+        bench.http.post("http://provider.invalid/v1/messages", json={}, headers={"anthropic-version": "1"})
+
+    assert raised.value is bench.answer
+
+
+def test_a_client_that_is_imported_late_or_patched_for_a_while_is_metered():
+    pytest.importorskip("httpx")
+    program = f"""
+import asyncio, httpx2
+from unittest import mock
+from goalagent import Ledger
+from goalagent.integrations.wire import metered
+ledger = Ledger(":memory:")
+asyncio.run(ledger.create("pool", max_tokens=100_000))
+with mock.patch.object(httpx2.Client, "send", lambda *_: None), metered(ledger, "pool"):
+    pass
+with metered(ledger, "pool"):
+    import httpx
+    for each in (httpx, httpx2):
+        client = each.Client(transport=each.MockTransport(lambda _: each.Response(200, json={ANSWER})))
+        client.post("http://provider.invalid/chat/completions", json=dict(model="mine", messages=[]))
+print(asyncio.run(ledger.get("pool")).spent.tokens)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "30\n"
+
+
+def test_a_request_that_passes_through_two_clients_is_paid_for_once(bench):
+    relay = httpx2.Client(transport=httpx2.MockTransport(lambda request: bench.http.send(request)))
+    with bench.metered():
+        bench.openai.with_options(http_client=relay).chat.completions.create(model="mine", messages=HELLO)
+
+    assert bench.pool.spent.tokens == 15
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_each_pool_of_nested_blocks_pays_once_and_the_lowest_cap_holds(bench, streamed):
+    outer = Bench(max_tokens=5000)
+    bench.answer = stream(*text_events("openai-chat", "hi")) if streamed else ANSWER
+    with outer.metered(), bench.metered(), outer.metered():
+        list(bench.chat(stream=streamed))
+
+    assert (outer.pool.spent.tokens, bench.pool.spent.tokens) == (15, 15)
+    assert bench.sent[0]["max_tokens"] < 5000
+
+
+def test_a_call_that_an_outer_block_turns_away_is_free(bench):
+    with Bench(max_tokens=10).metered(), bench.metered(), pytest.raises(LimitReachedError):
+        bench.anthropic.messages.create(model="mine", max_tokens=2000, messages=HELLO)
+
+    assert (bench.sent, bench.pool.spent.tokens, bench.pool.held.tokens) == ([], 0, 0)
+
+
+@pytest.mark.parametrize(("ceiling", "status", "tokens"), [(50_000, "completed", 15), (10, "limited", 0)])
+@pytest.mark.parametrize("block_is_outside", [True, False])
+def test_a_goal_and_a_block_both_pay_whichever_is_inside(ceiling, status, tokens, block_is_outside):
+    bench, spare = Bench(max_tokens=ceiling if block_is_outside else 50_000), Bench(max_tokens=10**6)
+    outside, inside = (bench, spare) if block_is_outside else (spare, bench)
+
+    def loop(messages, tools):
+        with inside.metered():
+            messages.append(bench.chat().choices[0].message)
+
+    with outside.metered():
+        agent = Agent(worker=LoopWorker(loop), evaluator=accept, store=":memory:")
+        run = agent.pursue("G", max_tokens=50_000 if block_is_outside else ceiling)
+
+    assert (run.status, run.usage.tokens, bench.pool.spent.tokens, spare.pool.spent.tokens) == (status, *[tokens] * 3)
+
+
+@pytest.mark.parametrize(("given", "sent"), [(-1, 16_384), (0, 16_384), ("900", 900), (900.0, 900)])
+def test_any_cap_that_a_server_might_take_is_held_for(bench, given, sent):
+    with bench.metered():
+        bench.chat(max_tokens=given)
+
+    assert bench.sent[0]["max_tokens"] == sent < bench.held[0]
+
+
+def test_a_deployment_that_needs_no_model_name_is_metered(bench):
+    with bench.metered():
+        bench.http.post("http://provider.invalid/openai/deployments/mine/chat/completions", json={"messages": HELLO})
+
+    assert bench.pool.spent.tokens == 15
+
+
+def test_a_loop_that_leaves_at_the_finish_reason_pays_what_it_used(bench):
+    bench.answer = stream(*text_events("openai-chat", "a", "b"))
+    with bench.metered():
+        next(each for each in bench.chat(stream=True) if each.choices[0].finish_reason)
+        assert (bench.pool.spent.tokens, bench.pool.held.tokens) == (15, 0)
