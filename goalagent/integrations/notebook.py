@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from goalagent.agent.events import Event, GoalChanged, Notice, Spent, ToolFinished, ToolStarted, Verdict
 from goalagent.base.errors import MissingExtraError
 from goalagent.base.usage import Usage
-from goalagent.continuation.records import IN_STAGE, Status
+from goalagent.continuation.records import Status
 from goalagent.integrations.notebook_html import Node, tree_html, tree_text
 from goalagent.runtime.goals import Goals
-from goalagent.runtime.outbox import Finished, Started
+from goalagent.runtime.outbox import Finished, Raised, Started
 from goalagent.runtime.run import Run
 from goalagent.store.store import StoreLike
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _REDRAW_SECONDS = 0.2
-_UNDER_WAY = IN_STAGE | {Status.READY, Status.WAITING}
 
 
 def _require(module: str, feature: str) -> Any:
@@ -118,14 +117,16 @@ class LiveView:
                 self._draw()
                 if isinstance(event, Finished):
                     self._handle = None
-            elif self.id and self._apply(event):
-                if self._nodes[self.id].status not in _UNDER_WAY:  # It may be the last event.
-                    self._draw()
-                elif self._timer is None:
-                    # The kernel finds the cell that an update belongs to through the context.
-                    self._timer = threading.Timer(_REDRAW_SECONDS, contextvars.copy_context().run, [self._redraw])
-                    self._timer.daemon = True
-                    self._timer.start()
+            elif isinstance(event, Raised) and event.goal_id == self.id:
+                root = self._nodes[event.goal_id]
+                if not root.status.terminal and root.status is not Status.INTERRUPTED:
+                    root.status, root.reason = Status.INTERRUPTED, f"it was stopped by {event.error}"
+                self._draw()
+            elif self.id and self._apply(event) and self._timer is None:
+                # The kernel finds the cell that an update belongs to through the context.
+                self._timer = threading.Timer(_REDRAW_SECONDS, contextvars.copy_context().run, [self._redraw])
+                self._timer.daemon = True
+                self._timer.start()
 
     def _apply(self, event: Event) -> bool:
         """Returns whether there is anything new to show."""

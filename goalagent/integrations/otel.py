@@ -1,10 +1,8 @@
 """A run's events as OpenTelemetry spans, by the GenAI conventions."""
 
 import threading
-import time
-from collections import Counter
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from goalagent.agent.events import ChecksRan, Event, GoalChanged, Spent, ToolFinished, ToolStarted, Verdict
 from goalagent.base.errors import MissingExtraError
@@ -12,14 +10,13 @@ from goalagent.base.text import clip, scrub
 from goalagent.base.values import encode
 from goalagent.continuation.records import IN_STAGE, Status
 from goalagent.orchestration.spawner import DELEGATE
-from goalagent.runtime.outbox import Finished, Started
+from goalagent.runtime.outbox import Finished, Raised, Started
 from goalagent.runtime.run import Run
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
 
 _CONTENT_CHARS = 10_000
-_UNDER_WAY = IN_STAGE | {Status.READY, Status.WAITING}
 _ERRORS = (Status.FAILED, Status.INTERRUPTED, Status.LIMITED)
 _PROVIDERS = {"openai-chat": "openai", "openai": "openai", "anthropic": "anthropic", "ollama": "ollama"}
 
@@ -28,33 +25,19 @@ _PROVIDERS = {"openai-chat": "openai", "openai": "openai", "anthropic": "anthrop
 class _Goal:
     id: str
     span: "Span"
-    tree: "_Tree"
+    tree: dict[str, "_Goal"]
+    """The goals of this call that have open spans, the root first."""
     status: Status
     reason: str = ""
+    error: str | None = None
     tools: dict[str, "Span"] = field(default_factory=dict)
-
-
-@dataclass(eq=False)
-class _Tree:
-    """The goals of one call that have open spans, the root first, and how many have each status."""
-
-    root_id: str
-    goals: dict[str, _Goal] = field(default_factory=dict)
-    statuses: Counter[Status] = field(default_factory=Counter)
-
-    def has_stopped(self) -> bool:
-        """A call that is cancelled sends no `Finished`, so its end is read from the statuses."""
-        root = self.goals[self.root_id].status
-        more_to_do = self.statuses[Status.READY] and root is not Status.INTERRUPTED
-        return root not in _UNDER_WAY and not more_to_do and not any(self.statuses[each] for each in IN_STAGE)
 
 
 class Spans:
     """Pass one as `on_event`, to any number of runs. Each call's root span is a child of the caller's current span.
 
     Conditions, reasons, and tools' arguments and results are left out unless `content` is true. With `tools` false
-    there are no tool spans, for a framework that makes its own. `close`, or leaving a `with` block, ends the spans of
-    a call that raised because its store failed.
+    there are no tool spans, for a framework that makes its own.
     """
 
     def __init__(
@@ -74,17 +57,6 @@ class Spans:
         self._goals: dict[str, _Goal] = {}
         self._lock = threading.Lock()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        with self._lock:
-            for tree in {goal.tree for goal in self._goals.values()}:
-                self._end_tree(tree, time.time())
-
     def __call__(self, event: Event) -> None:
         with self._lock:
             goal = self._goals.get(event.goal_id)
@@ -101,13 +73,14 @@ class Spans:
         match event:
             case GoalChanged():
                 goal.span.set_attribute("goalagent.attempts", event.attempt)
-                self._move(goal, event.status, event.reason)
+                goal.status, goal.reason = event.status, event.reason
                 if event.status.terminal and event.parent_id:
                     self._end_goal(goal, event.at)
-                if goal.tree.has_stopped():
-                    self._end_tree(goal.tree, event.at)
             case Finished(run=run):
-                self._move(goal, run.status, run.reason)
+                goal.status, goal.reason = run.status, run.reason
+                self._end_tree(goal.tree, event.at)
+            case Raised(error=error):
+                goal.error = error
                 self._end_tree(goal.tree, event.at)
             case Spent():
                 self._chat(goal, event)
@@ -140,9 +113,8 @@ class Spans:
         name = f"{self._name}.subgoal" if parent else self._name
         attributes = {"gen_ai.agent.name": name, "gen_ai.conversation.id": id}
         span = self._open("invoke_agent", name, parent, at, attributes | self._text({"goalagent.condition": condition}))
-        tree = parent.tree if parent else _Tree(id)
-        goal = self._goals[id] = tree.goals[id] = _Goal(id, span, tree, status)
-        tree.statuses[status] += 1
+        tree = parent.tree if parent else {}
+        goal = self._goals[id] = tree[id] = _Goal(id, span, tree, status)
         return goal
 
     def _open_tool(self, goal: _Goal, event: ToolStarted | ToolFinished) -> "Span":
@@ -188,23 +160,17 @@ class Spans:
             start_time=_nanoseconds(at),
         )
 
-    def _move(self, goal: _Goal, status: Status, reason: str) -> None:
-        goal.tree.statuses[goal.status] -= 1
-        goal.tree.statuses[status] += 1
-        goal.status, goal.reason = status, reason
-
-    def _end_tree(self, tree: _Tree, at: float) -> None:
-        for goal in reversed(list(tree.goals.values())):
+    def _end_tree(self, tree: dict[str, _Goal], at: float) -> None:
+        for goal in reversed(list(tree.values())):
             self._end_goal(goal, at)
 
     def _end_goal(self, goal: _Goal, at: float) -> None:
-        del self._goals[goal.id], goal.tree.goals[goal.id]
-        goal.tree.statuses[goal.status] -= 1
+        del self._goals[goal.id], goal.tree[goal.id]
         for span in goal.tools.values():
             self._end(span, at, "unfinished")
         status = Status.INTERRUPTED if goal.status in IN_STAGE else goal.status
         goal.span.set_attributes({"goalagent.status": status.value} | self._text({"goalagent.reason": goal.reason}))
-        self._end(goal.span, at, status.value if status in _ERRORS else None)
+        self._end(goal.span, at, goal.error or (status.value if status in _ERRORS else None))
 
     def _end(self, span: "Span", at: float, error: str | None) -> None:
         if error:

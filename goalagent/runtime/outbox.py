@@ -32,6 +32,13 @@ class Finished(Event):
     run: Run
 
 
+@dataclass(frozen=True, slots=True)
+class Raised(Event):
+    """The last event, in place of `Finished`, of a call that raises or is cancelled. `error` names the exception."""
+
+    error: str
+
+
 class Outbox:
     """Events go out in order, to a sync consumer in a thread. One that falls far behind misses the oldest."""
 

@@ -21,7 +21,7 @@ from goalagent.runtime.claim import Claim
 from goalagent.runtime.crew import Crew
 from goalagent.runtime.driver import Driver
 from goalagent.runtime.opening import NewRun, Resumption
-from goalagent.runtime.outbox import Finished, Outbox, Started
+from goalagent.runtime.outbox import Finished, Outbox, Raised, Started
 from goalagent.runtime.run import Run, read_run, with_typed_output
 from goalagent.runtime.settings import Settings
 from goalagent.runtime.tree import Code, Tree
@@ -127,8 +127,10 @@ class Runner:
             if emit:
                 emit(Finished(self._id, run))
             return run
-        except (asyncio.CancelledError, GoalAgentError) as error:
-            if self._claim.taken:
+        except BaseException as error:
+            if emit and tree.emit:  # A call that was turned away must not seem to end another runner's work.
+                emit(Raised(self._id, type(error).__name__))
+            if self._claim.taken and isinstance(error, asyncio.CancelledError | GoalAgentError):
                 error.add_note(f"The goal {self._id} is stored, and resume({self._id!r}) goes on with it.")
             raise
         finally:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from goalagent import Agent, MissingExtraError, Price, ScriptedModel, ToolCall
+from goalagent import Agent, MissingExtraError, Price, ScriptedModel, StoreError, ToolCall
 from goalagent.integrations.notebook import LiveView, plot_run
 
 matplotlib.use("agg")
@@ -76,6 +76,15 @@ def test_a_run_that_nobody_watched_is_plotted_from_the_store_and_says_so():
     axes = plot_run(run.id, agent.store).axes[1]
     assert axes.get_ylabel() == "US dollars" and "unwatched" in axes.lines[0].get_label()
     assert axes.lines[0].get_ydata()[-1] == pytest.approx(run.usage.cost)
+
+
+def test_a_view_shows_that_its_call_has_raised(monkeypatch):
+    drawn = []
+    monkeypatch.setattr("IPython.display.display", lambda shown, **_: drawn.append(shown["text/plain"]))
+    agent = Agent(ScriptedModel(lambda _: agent.store.close() or "done"), evaluator="none")
+    with pytest.raises(StoreError):
+        agent.pursue("whole", checks=lambda: True, on_event=LiveView())
+    assert "interrupted" in drawn[-1]
 
 
 def test_a_missing_extra_gives_the_command(monkeypatch):

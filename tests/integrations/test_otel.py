@@ -7,7 +7,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 
-from goalagent import Agent, MissingExtraError, ModelError, ScriptedModel, ToolCall
+from goalagent import Agent, MissingExtraError, ModelError, ScriptedModel, StateError, StoreError, ToolCall
 from goalagent.integrations.otel import Spans
 
 
@@ -100,7 +100,10 @@ async def test_a_cancelled_call_ends_its_spans_and_a_resume_has_its_own(recorder
     await hanging.wait()
     task.cancel()
     await asyncio.wait([task])
-    assert [each.attributes["error.type"] for each in recorder.named("invoke_agent")] == ["interrupted"] * 2
+    assert [each.attributes["error.type"] for each in recorder.named("invoke_agent")] == [
+        "interrupted",
+        "CancelledError",
+    ]
     cut = recorder.named("chat")[-1].attributes
     assert cut["error.type"] == "CancelledError" and "gen_ai.usage.input_tokens" not in cut
     await agent.aresume("cut", on_event=spans)
@@ -114,6 +117,30 @@ async def test_runs_at_once_keep_to_their_own_traces(recorder):
     await asyncio.gather(*(agent.amap(range(3), "{item} ok", checks=lambda: True, on_event=spans) for _ in range(4)))
     traces = [each.context.trace_id for each in recorder.named()]
     assert [traces.count(each) for each in set(traces)] == [7] * 4
+
+
+def test_a_call_that_raises_ends_its_spans(recorder):
+    def reply(request):
+        if "private objective" in request.messages[0].text:
+            agent.store.close()
+        return DELEGATE
+
+    agent = Agent(ScriptedModel(reply), evaluator="none")
+    with pytest.raises(StoreError):
+        agent.pursue("ok", checks=lambda: True, on_event=Spans(recorder.provider))
+    child, root = recorder.named("invoke_agent")
+    assert (child.attributes["error.type"], root.attributes["error.type"]) == ("interrupted", "StoreError")
+
+
+def test_a_resume_that_is_turned_away_leaves_the_live_spans_alone(recorder):
+    def check():
+        with pytest.raises(StateError):
+            agent.resume("live", on_event=spans)
+        return True
+
+    agent, spans = agent_for("done"), Spans(recorder.provider)
+    agent.pursue("ok", checks=check, id="live", on_event=spans)
+    assert [each.attributes["goalagent.status"] for each in recorder.named("invoke_agent")] == ["completed"]
 
 
 def test_a_missing_extra_gives_the_command(monkeypatch):
