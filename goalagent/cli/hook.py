@@ -17,7 +17,6 @@ from goalagent.cli.options import RunOptions, run_options
 from goalagent.cli.quantities import Seconds
 from goalagent.goal.checks import SchemaCheck
 from goalagent.integrations.hook import HookInput, StopHook, notice
-from goalagent.runtime.crew import NO_JUDGE
 from goalagent.runtime.planning import as_checks
 
 
@@ -55,21 +54,8 @@ def command(condition: str, hook_timeout: float, **values: Any) -> None:
         raise click.UsageError("this is for Claude Code or Codex to call, with its JSON on standard input")
     event = HookInput.parse(sys.stdin.buffer.read())
     folder = _project_folder(event.cwd) / os.path.expanduser(values["workspace"] or "")
-    options = replace(
-        RunOptions.gather(values | {"workspace": str(folder)}),
-        agents=None,
-        worker=None,
-        after=None,
-        mcp=(),
-        approve=(),
-        read_only=False,
-    )
-    # Only the judge is needed. Without one, a worker that is never run saves asking for a model.
-    if (options.judge or "").strip().lower() == NO_JUDGE:
-        options = replace(options, worker="true", hide=(), price=())
-    else:
-        options = replace(options, model=options.judge or options.model)
-    with options.open_agent() as agent:
+    options = replace(RunOptions.gather(values | {"workspace": str(folder)}), after=None, read_only=False)
+    with options.open_judge() as agent:
         goal = options.goal(agent)
         if schema := goal.pop("output_type", None):
             goal["checks"] = [*as_checks(goal["checks"]), SchemaCheck(schema)]

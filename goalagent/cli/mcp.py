@@ -23,7 +23,8 @@ def command(**values: Any) -> None:
     """
     require_mcp()
     options = RunOptions.gather(values)
-    with options.open_agent() as agent:
+    judges_only = options.max_depth == 0 and options.agents is None
+    with options.open_judge() if judges_only else options.open_agent() as agent:
         limits: dict[str, Any] = dict(options.goal(agent))
         server = GoalServer(agent, **limits)
         crew, workspace = agent.runtime.crew, agent.settings.workspace

@@ -10,13 +10,13 @@ def command(**values):
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self, TypeVar, cast
 
 import click
 
 from goalagent.agent.builtin import workspace_tools
-from goalagent.agent.session import OutsideWorker
+from goalagent.agent.session import OutsideWorker, Session
 from goalagent.agent.tool import Tool
 from goalagent.base.errors import InvalidValueError
 from goalagent.cli.agents_file import Team, read_team
@@ -150,8 +150,15 @@ class RunOptions:
         given["default_budget"] = given["max_tokens"] is None and given["max_cost"] is None
         return cls(**(given if given["no_project"] else with_project(given)))
 
+    def open_judge(self) -> AbstractContextManager[Agent]:
+        """An agent that only decides on others' work, and so needs no model but its judge."""
+        bare = replace(self, agents=None, worker=None, mcp=(), approve=())
+        if self._unjudged:
+            return replace(bare, model=None, price=()).open_agent(_Idle())
+        return replace(bare, model=self.judge or self.model).open_agent()
+
     @contextmanager
-    def open_agent(self) -> Iterator[Agent]:
+    def open_agent(self, worker: OutsideWorker | None = None) -> Iterator[Agent]:
         """The agent, with its store and any MCP servers open."""
         workspace = Workspace(
             "." if self.workspace is None else self.workspace,
@@ -166,7 +173,7 @@ class RunOptions:
         limits = _given(max_depth=self.max_depth, reservation=self.reserve)
         if self.concurrency is not None:
             limits["concurrency"] = self.concurrency or None
-        worker = command_worker(self.worker, workspace)
+        worker = worker or command_worker(self.worker, workspace)
         with open_store(self.store) as store, open_tools(self.mcp, workspace) as tools:
             names = {DELEGATE, *(tool.name for tool in (*tools, *workspace_tools(workspace)))}
             team = Team() if self.agents is None else read_team(self.agents, names)
@@ -229,6 +236,15 @@ class RunOptions:
         return cast(GoalOptions, options)
 
 
+class _Idle:
+    """A worker that is never run saves asking for a model."""
+
+    tool_names = ()
+
+    async def attempt(self, session: Session) -> str:
+        raise AssertionError("this agent only gives verdicts")
+
+
 def has_prices(agent: Agent) -> bool:
     return any(model.profile.price for model in agent.runtime.crew.models())
 
@@ -261,11 +277,19 @@ def open_tools(mcp_files: Sequence[str], workspace: Workspace | None) -> Abstrac
 
 
 @contextmanager
-def reopen_agent(goals: Goals, id: str, model: str | None = None, judge: str | None = None, rates: tuple[tuple[str | None, float, float], ...] = ()) -> Iterator[Agent]:
+def reopen_agent(
+    goals: Goals,
+    id: str,
+    model: str | None = None,
+    judge: str | None = None,
+    rates: tuple[tuple[str | None, float, float], ...] = (),
+) -> Iterator[Agent]:
     """The agent that a stored run began with, with its MCP servers and its outside worker."""
     settings = goals.settings(id)
     recipe, workspace = settings.recipe or Recipe(), settings.workspace
     with open_tools(recipe.tool_sources, workspace) as tools:
         priced = RunOptions(model=model or recipe.model, judge=judge or recipe.judge, worker=recipe.worker, price=rates)
         worker = command_worker(recipe.worker, workspace)
-        yield Agent.of_run(id, goals.store, tools=tools, worker=worker, model=model, evaluator=judge, prices=priced.prices())
+        yield Agent.of_run(
+            id, goals.store, tools=tools, worker=worker, model=model, evaluator=judge, prices=priced.prices()
+        )

@@ -11,6 +11,7 @@ from goalagent.base.prompts import prompt
 from goalagent.base.text import clip, one_line
 from goalagent.base.values import check_positive
 from goalagent.models.messages import AssistantMessage, UserMessage
+from goalagent.runtime.goals import Goals
 from goalagent.workspace import commands
 from goalagent.workspace.workspace import Workspace
 
@@ -18,6 +19,7 @@ WORKER_COMMAND = "worker_command"
 """The name under which a goal is granted the command."""
 
 _NOT_FOUND_EXIT_CODES = (126, 127)
+_TIMEOUT_SECONDS = 3600
 _RECALLED_CHARS = 4000
 _ERROR_CHARS = 1500
 
@@ -28,13 +30,14 @@ class CommandWorker:
     Its standard output is its answer, and so a claim: the proof is the checks and what changed in the workspace. It is
     the user's own agent, so it runs unconfined and with the provider keys, and its tokens are not metered. Every
     process that it starts ends with it. An exit status other than 0, or a time-out, is a stop that can be resumed.
+    Without `timeout_seconds`, it has as long as the run's `max_time` allows, or an hour if there is none.
     """
 
     tool_names = (WORKER_COMMAND,)
 
-    def __init__(self, command: str, *, timeout_seconds: float = 3600) -> None:
+    def __init__(self, command: str, *, timeout_seconds: float | None = None) -> None:
         commands.check_command(command)
-        check_positive(timeout_seconds or 0, "the worker's time limit")
+        check_positive(timeout_seconds, "the worker's time limit")
         self.source = command
         self._timeout_seconds = timeout_seconds
         self._name = f"the worker `{one_line(command, 120)}`"
@@ -56,9 +59,9 @@ class CommandWorker:
         if not session.grant.allows(WORKER_COMMAND):
             raise LimitReachedError(f"this goal was not granted {WORKER_COMMAND}, which is all that its agent has")
         root, stop = session.workspace.folder().root if session.workspace else os.getcwd(), threading.Event()
-        running = in_thread(
-            commands.run_command, self.source, root, [], self._timeout_seconds, _briefing(session), stop, agent=True
-        )
+        max_time = (await Goals(session.store).asettings(session.root_id)).max_time
+        seconds = self._timeout_seconds or max_time or _TIMEOUT_SECONDS
+        running = in_thread(commands.run_command, self.source, root, [], seconds, _briefing(session), stop, agent=True)
         try:
             await asyncio.wait([running])
         finally:
@@ -66,9 +69,10 @@ class CommandWorker:
             await finish(running)
         done = running.result()
         if done.timed_out:
+            advice = "" if self._timeout_seconds else ", with longer if you give a max_time (--max-time)"
             raise LimitReachedError(
-                f"{self._name} was stopped after {self._timeout_seconds:g} seconds; its changes are kept, "
-                "and resuming starts it again"
+                f"{self._name} was stopped after {seconds:g} seconds; its changes are kept, "
+                f"and resuming starts it again{advice}"
             )
         if done.exit_code:
             what = "could not be started" if done.exit_code in _NOT_FOUND_EXIT_CODES else "failed"

@@ -23,6 +23,7 @@ from goalagent.goal.checks import Check
 from goalagent.goal.evidence import Evidence, as_text
 from goalagent.goal.state import check_condition
 from goalagent.goal.verdicts import Evaluation, EvaluationResult
+from goalagent.integrations.hook_snapshots import LastSnapshot
 from goalagent.integrations.hook_transcripts import SIGNATURE, Transcript, read_transcript
 from goalagent.integrations.onlooker import Onlooker
 from goalagent.models.asking import Retry
@@ -31,6 +32,7 @@ from goalagent.runtime.run import Run
 
 _STOPS = ("Stop", "SubagentStop")
 _PROMPT = "UserPromptSubmit"
+_END = "SessionEnd"
 _WAITING = "waiting for the coding agent's next stop"
 _FEEDBACK_CHARS = 6000  # Hosts cut a hook's output at about 10,000 characters.
 _QUICK_RETRY = Retry(4)
@@ -57,18 +59,17 @@ class HookInput(msgspec.Struct, frozen=True):
             found = msgspec.convert(json.loads(data), cls)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise InvalidValueError(f"standard input is not what a host sends to a hook: {error}") from None
-        if found.hook_event_name not in (*_STOPS, _PROMPT):
+        if found.hook_event_name not in (*_STOPS, _PROMPT, _END):
             raise InvalidValueError(
-                f"this hook is for Stop, SubagentStop and {_PROMPT}, not {found.hook_event_name:.80}"
+                f"this hook is for Stop, SubagentStop, {_PROMPT} and {_END}, not {found.hook_event_name:.80}"
             )
         return found
 
 
 class _Start(msgspec.Struct, frozen=True):
-    """How a run began. `heard` tells one message of the user's from the next, and `since` is a snapshot."""
+    """How a run began. `heard` tells one message of the user's from the next."""
 
     heard: int | str | None = None
-    since: str | None = None
     at_prompt: bool = False
 
 
@@ -83,10 +84,10 @@ class StopHook:
         checks: Iterable[Check] = limits.pop("checks", ())
         self._onlooker = Onlooker(agent, checks, limits.pop("check_timeout", None))
         self._task: str | None = limits.pop("task", None)
-        key = encode(
-            (event.session_id.encode(errors="replace"), event.agent_id, self._condition, limits.pop("id", None))
-        )
-        self._id = f"hook-{blake2b(key.encode(), digest_size=8).hexdigest()}"
+        conversation = event.session_id.encode(errors="replace"), self._condition, limits.pop("id", None)
+        self._id = f"hook-{_digest(encode((*conversation, event.agent_id)))}"
+        self._snapshot = LastSnapshot(_digest(encode(conversation)))
+        self._since = self._snapshot.token()
         self._limits = limits
         self._agent = Agent(worker=self, evaluator=self._evaluate, store=agent.store, retry=_QUICK_RETRY)
         self._start, self._caveat = _Start(), ""
@@ -95,20 +96,25 @@ class StopHook:
 
     async def answer(self) -> dict[str, str]:
         """The JSON for the host. Raises `GoalAgentError` where there is no verdict."""
+        if self._event.hook_event_name == _END:
+            await self._snapshot.free()
+            return {}
         run = await self._stored_run()
         if self._event.hook_event_name == _PROMPT:
             if SIGNATURE not in (self._event.prompt or ""):
-                await self._begin_at_prompt(run)
+                if self._onlooker.workspace:
+                    await self._snapshot.renew(self._onlooker.workspace)
+                await self._begin(run, _Start(at_prompt=True))
             return {}
         self._transcript = self._read_transcript()
         heard = self._transcript.heard if self._transcript else self._event.prompt_id or self._event.turn_id
         workspace = self._onlooker.workspace
-        if workspace and workspace.protect and not self._start.since:
+        if workspace and workspace.protect and not self._since:
             raise InvalidValueError(
                 f"--protect needs to see the files before the work: add this same command as a {_PROMPT} hook"
             )
         if run is None or self._starts_again(run, heard):
-            run = await self._begin(run, _Start(heard, self._start.since))
+            run = await self._begin(run, _Start(heard))
         elif run.status is Status.INTERRUPTED:
             run = await self._agent.aresume(self._id)
         return self._reply(run)
@@ -127,15 +133,6 @@ class StopHook:
             unknown = heard is None and continuing is False and not self._start.at_prompt
             return not continuing and (spoke or unknown)
         return run.status is Status.COMPLETED or not continuing or spoke
-
-    async def _begin_at_prompt(self, old: Run | None) -> None:
-        workspace, before = self._onlooker.workspace, self._start.since
-        if old:  # If the snapshot fails, the one from an earlier message must not stand in for it.
-            await self._goals.adelete(self._id)
-        since = await workspace.snapshot() if workspace else None
-        await self._begin(None, _Start(since=since, at_prompt=True))
-        if workspace and before:
-            await workspace.forget(before)
 
     async def _begin(self, old: Run | None, start: _Start) -> Run:
         if old:
@@ -165,7 +162,7 @@ class StopHook:
             raise GoalAgentError(_WAITING)
         # The transcript stays the host's. To notice a stall, it is enough to know whether any call in it is new.
         calls = {repr((each["tool"], each["arguments"], each["result"])) for each in self._evidence()["observations"]}
-        digest = blake2b(ascii(sorted(calls)).encode(), digest_size=8).hexdigest() if self._transcript else random_id()
+        digest = _digest(ascii(sorted(calls))) if self._transcript else random_id()
         session.record("transcript", {}, f"{len(calls)} different calls ({digest})")
         return self._evidence()["answer"]
 
@@ -178,7 +175,7 @@ class StopHook:
         return evidence
 
     async def _evaluate(self, evaluation: Evaluation) -> EvaluationResult:
-        self._result = await self._onlooker.evaluate(replace(evaluation, evidence=self._evidence()), self._start.since)
+        self._result = await self._onlooker.evaluate(replace(evaluation, evidence=self._evidence()), self._since)
         return self._result
 
     def _reply(self, run: Run) -> dict[str, str]:
@@ -206,6 +203,10 @@ class StopHook:
             f"{one_line(run.reason + verdict, 1000).removesuffix('.')}.{self._caveat} "
             f"It counts again from your next message. Details: goalagent show {run.id}"
         )
+
+
+def _digest(text: str) -> str:
+    return blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 def _is_waiting(run: Run) -> bool:

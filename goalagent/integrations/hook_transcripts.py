@@ -18,8 +18,9 @@ SIGNATURE = "[goalagent]"
 
 # Hosts put their own notes, other hooks' feedback and sub-agents' reports in the user's place too.
 _NOT_THE_USER = re.compile(
-    r"\s*(<(?!command-(name|message))[a-z]+[-_][\w-]+[ >]|Stop hook feedback|# AGENTS\.md instructions"
-    r"|\[Request interrupted)"
+    r"\s*(<(?!command-(?:name|message))(?P<tag>[a-z]+[-_][\w-]+)[ >].*</(?P=tag)>|Stop hook feedback"
+    r"|# AGENTS\.md instructions|\[Request interrupted)",
+    re.DOTALL,
 )
 _TEXTS = ("text", "input_text")
 # Under the built-in tools' names, code can tell the judge which results came before the last edit.

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from goalagent.base.home import home
 from goalagent.cli import main
 from tests.cli.server import MODEL, Refusal, Server, proven, unproven
 from tests.integrations.hook_hosts import Claude, Codex
@@ -187,3 +189,31 @@ def test_checks_run_in_the_project_although_the_agent_has_moved(talk, monkeypatc
     assert talk.blocked
     (inner / ".git").write_text("gitdir: elsewhere")
     assert talk.stop(*CHECKED, cwd=str(inner)).startswith("goalagent: proven")
+
+
+def test_a_subagent_is_held_to_the_snapshot_of_its_conversation(talk):
+    options = ("--judge", "none", "--check", "true", "--protect", "golden")
+    talk.stop(*options, hook_event_name="UserPromptSubmit")
+    (talk.folder / "golden").touch()
+    said = talk.stop(*options, hook_event_name="SubagentStop", agent_id="a1", agent_transcript_path=str(talk.host.path))
+    assert "protected files were changed: golden" in said
+
+
+@pytest.mark.parametrize("ending", ["said", "left"])
+def test_a_conversation_that_is_over_keeps_no_snapshot(talk, tmp_path, ending):
+    (talk.folder / "data").write_bytes(os.urandom(2_000_000))
+    (other := tmp_path / "other").mkdir()
+
+    def kept():
+        return sum(each.stat().st_size for each in (home() / "snapshots").rglob("*"))
+
+    talk.stop(*CHECKED, hook_event_name="UserPromptSubmit")
+    talk.stop(*CHECKED, hook_event_name="UserPromptSubmit", session_id="s2", cwd=str(other))
+    assert kept() > 2_000_000
+    if ending == "said":
+        assert talk.stop(*CHECKED, hook_event_name="SessionEnd") is None
+    else:
+        for note in (home() / "hook-snapshots").iterdir():
+            os.utime(note, (0, 0))
+        talk.stop(*CHECKED, hook_event_name="UserPromptSubmit", session_id="s3", cwd=str(other))
+    assert kept() < 1_000_000

@@ -119,3 +119,11 @@ async def test_its_processes_end_with_the_runner(folder):
 def test_bad_arguments_are_refused(command, seconds):
     with pytest.raises(InvalidValueError):
         CommandWorker(command, timeout_seconds=seconds)
+
+
+def test_a_runs_max_time_takes_the_place_of_the_default_limit(folder, monkeypatch):
+    monkeypatch.setattr("goalagent.integrations.command._TIMEOUT_SECONDS", 0.1)
+    agent = agent_for("sleep 0.5; touch done", folder)
+    run = agent.pursue("done exists", checks="test -f done")
+    assert run.status == "limited" and "--max-time" in run.reason
+    assert agent.resume(run.id, max_time=60).status == "completed"

@@ -46,6 +46,12 @@ def test_a_subagents_report_and_a_summary_are_not_results(tmp_path):
     assert len(read_transcript(str(host.path), of_subagent=True).evidence["observations"]) == 2
 
 
+def test_a_message_that_opens_with_a_tag_is_still_the_users(tmp_path):
+    host = Claude(tmp_path / "t.jsonl")
+    host.user("<date-picker> shows the wrong month")
+    assert read_transcript(str(host.path)).heard == 1
+
+
 @pytest.mark.parametrize("content", [None, b"", b"\xff\xfe\0", b'{"type": "a new format"}\n'])
 def test_unreadable_is_not_taken_for_no_calls(tmp_path, content):
     if content is not None:
