@@ -37,7 +37,7 @@ _MODULES = {
     "runtime.agent": ('Agent',),
     "runtime.crew": ('NamedAgent',),
     "runtime.goals": ('Goals',),
-    "runtime.outbox": ('Finished', 'Started'),
+    "runtime.outbox": ('Finished', 'Raised', 'Started'),
     "runtime.run": ('PendingCall', 'Run'),
     "store.store": ('Store',),
     "workspace.workspace": ('Workspace',),

@@ -38,6 +38,13 @@ class App(click.Group):
         command: click.Command = import_module(f"goalagent.cli.{cmd_name}").command
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # A host takes exit status 2 from its hook as an order to go on, so the hook must report misplaced options.
+        if "hook" in args and args[0].startswith("-") and args[0] not in ("--version", *ctx.help_option_names):
+            at = args.index("hook")
+            args = ["hook", *args[:at], *args[at + 1 :]]
+        return super().parse_args(ctx, args)
+
     def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[str | None, Any, list[str]]:
         names = self.list_commands(ctx)
         if args[0] not in names and not ctx.resilient_parsing:

@@ -317,7 +317,7 @@ class Agent:
         return self._forget_ended(await Runner(self.runtime, root.id, settings, code, on_event).resume(resumption))
 
     def stream(self, condition: str, **options: Unpack[GoalOptions]) -> AsyncIterator[Event]:
-        """`pursue`, as an async iterator of events. The last is `Finished`. Closing it early interrupts the run."""
+        """`pursue`, as an async iterator of events. The last is `Finished` or `Raised`. Closing it stops the run."""
         return events_of(lambda on_event: self.apursue(condition, on_event=on_event, **options))
 
     def stream_resume(self, id: str, **options: Any) -> AsyncIterator[Event]:

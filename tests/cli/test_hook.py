@@ -217,3 +217,9 @@ def test_a_conversation_that_is_over_keeps_no_snapshot(talk, tmp_path, ending):
             os.utime(note, (0, 0))
         talk.stop(*CHECKED, hook_event_name="UserPromptSubmit", session_id="s3", cwd=str(other))
     assert kept() < 1_000_000
+
+
+def test_a_mistyped_option_before_the_command_does_not_trap_the_agent():
+    result = CliRunner().invoke(main, ["--stroe", "x", "hook", "ok"], input="{}")
+
+    assert result.exit_code == 0 and "NOT proven" in json.loads(result.stdout)["systemMessage"]

@@ -29,7 +29,6 @@ from tests.durability.errands import (
     gate,
     make_agent,
     note,
-    results,
     sub,
     until,
 )
