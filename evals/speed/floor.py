@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import asynccontextmanager, closing
 
 from evals.speed.workload import ANSWER, Job
+from goalagent.store.sqlite import LONE_LOG_PAGES, PAGE_BYTES
 
 
 @asynccontextmanager
@@ -24,5 +25,6 @@ async def turns(job: Job):
         return ANSWER
 
     with closing(sqlite3.connect(job.store)) as connection:
+        connection.executescript(f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA wal_autocheckpoint = {LONE_LOG_PAGES}")
         connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE journal (entry)")
         yield run

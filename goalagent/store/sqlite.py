@@ -31,13 +31,18 @@ LOCK_TIMEOUT_SECONDS = 60
 _QUICK_FLUSH_SECONDS = 0.003
 _LARGEST_GROUP = 32
 _CLOSE_SECONDS = 5
+# A step changes a few short rows, so small pages mean less to flush. Overwriting the log flushes faster than growing
+# it, so a lone writer's is kept short. Groups fill it sooner, and would spend their time folding it into the file.
+PAGE_BYTES = 1024
+LONE_LOG_PAGES = 256
+_SHARED_LOG_PAGES = 4096
 
 
 class Sqlite:
     def __init__(self, path: str) -> None:
         self.name = path
         self._pending: dict[asyncio.AbstractEventLoop, Pending] = {}
-        self._flush_seconds = 0.0
+        self._flush_seconds, self._shared = 0.0, False
         self._writing, self._closing = threading.Lock(), threading.Event()
         self._reading = self._writing if path == MEMORY else threading.Lock()
         connections: list[tuple[sqlite3.Connection, threading.Lock]] = []
@@ -66,6 +71,8 @@ class Sqlite:
         def tables() -> set[str]:
             return {name for (name,) in writer.execute("SELECT name FROM sqlite_master")}
 
+        writer.execute(f"PRAGMA page_size = {PAGE_BYTES}")
+        writer.execute(f"PRAGMA wal_autocheckpoint = {LONE_LOG_PAGES}")
         current = migrations.is_current(tx, tables(), self.name)
         writer.executescript("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA busy_timeout = 0")
         self._insist("PRAGMA journal_mode = WAL")  # A store that was restored from a backup has lost it.
@@ -151,6 +158,9 @@ class Sqlite:
                 outcomes: Outcomes = [(group[0][0](tx), tx)]
             else:
                 outcomes = [self._apart(work) for work, _ in group]
+                if not self._shared:
+                    self._shared = True
+                    self._writer.execute(f"PRAGMA wal_autocheckpoint = {_SHARED_LOG_PAGES}")
             started = time.perf_counter()
             self._writer.execute("COMMIT")
             self._flush_seconds += (time.perf_counter() - started - self._flush_seconds) / 8
