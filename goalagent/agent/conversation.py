@@ -167,7 +167,9 @@ class Conversation:
             self._from_user.append(UserMessage(prompt("user_message", text=self.heard.pop(entry.heard))))
         if len(self.results) < len(self.calls):
             return
-        for noting in sorted((each for each in self.results.values() if each.notes), key=attrgetter("exclusive", "index")):
+        for noting in sorted(
+            (each for each in self.results.values() if each.notes), key=attrgetter("exclusive", "index")
+        ):
             self.notes.update(noting.notes or ())
         # A turn's results join the conversation together and in the order of its calls, however they arrived.
         for index, call in enumerate(self.calls):

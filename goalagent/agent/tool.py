@@ -22,7 +22,8 @@ class ToolContext:
 
     `context` is the value given to `pursue`. `key` is unique to this call and the same when the call is replayed, so
     it can serve as an idempotency key. `notes` belongs to this goal, and what a tool puts in it is stored with the
-    tool's result; other calls see it from the next turn or, if the tool is `exclusive`, at once. `shared_since` is when the goal began to work beside others, as a Unix time; a root goal has none.
+    tool's result; other calls see it from the next turn or, if the tool is `exclusive`, at once. `shared_since` is when
+    the goal began to work beside others, as a Unix time; a root goal has none.
     """
 
     goal_id: str = ""
@@ -84,7 +85,11 @@ class Tool:
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool":
         """`@tool` on a method gives each instance a tool of its own."""
-        if instance is None or not inspect.isfunction(self.function) or "." not in self.function.__qualname__.rpartition(">.")[2]:
+        if (
+            instance is None
+            or not inspect.isfunction(self.function)
+            or "." not in self.function.__qualname__.rpartition(">.")[2]
+        ):
             return self
         flags: dict[str, Any] = {"repeatable": self.repeatable, "exclusive": self.exclusive, "approval": self.approval}
         return Tool(MethodType(self.function, instance), **self._options, **flags)
@@ -124,7 +129,8 @@ class Tool:
         for each in parameters:
             if each.kind is not each.VAR_KEYWORD and each.name not in known and not _is_context(each.annotation):
                 raise InvalidValueError(
-                    f"the approval of {self.name} takes {each.name!r}, but the tool's arguments are {', '.join(known) or 'none'}"
+                    f"the approval of {self.name} takes {each.name!r}, "
+                    f"but the tool's arguments are {', '.join(known) or 'none'}"
                 )
         return parameters
 

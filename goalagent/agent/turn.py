@@ -129,7 +129,9 @@ class Turn:
             for call in pending
         ]
         described = ", ".join(f"{each['name']}({one_line(encode(each['arguments']))})" for each in shown)
-        return Park(as_reason("; ".join([f"approval is needed for {described}", *self._doubts])), block=Block(APPROVAL, shown))
+        return Park(
+            as_reason("; ".join([f"approval is needed for {described}", *self._doubts])), block=Block(APPROVAL, shown)
+        )
 
     async def _needs_consent(self, call: _Call) -> bool:
         """Once a call has been held, only a person releases it, whatever its predicate comes to say."""
@@ -194,7 +196,7 @@ class Turn:
         return ToolContext(execution.id, self._key(call.index), context, known, shared_since)
 
     async def _run(self, call: _Call) -> None:
-        """A call that cannot be repeated gets a moment to finish when the work is stopped, rather than be left half done."""
+        """A call that cannot be repeated gets a moment to finish when the work stops, so as not to be half done."""
         if call.tool.repeatable or call.tool.name == "run_command":
             return await self._invoke(call)
         running = asyncio.create_task(self._invoke(call))
@@ -219,7 +221,15 @@ class Turn:
                 raise asyncio.CancelledError from error
             text, failed = str(error) if isinstance(error, ToolError) else describe(error), True
         kept = {scrub(str(key)): scrub(str(value)) for key, value in notes.items()}
-        self._record(Returned(call.index, clip(scrub(text), MAX_RESULT_CHARS), failed, kept or None, bool(kept) and call.tool.exclusive))
+        self._record(
+            Returned(
+                call.index,
+                clip(scrub(text), MAX_RESULT_CHARS),
+                failed,
+                kept or None,
+                bool(kept) and call.tool.exclusive,
+            )
+        )
 
     async def _delegate(self, calls: list[_Call]) -> Park | None:
         if not calls:

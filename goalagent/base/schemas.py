@@ -28,7 +28,9 @@ def shape_of(kind: Any) -> Shape:
     from jsonschema.validators import validator_for
 
     if kind and not kind.keys() & validator_for(kind).VALIDATORS.keys():
-        raise InvalidValueError(f'{kind!r:.80} has no JSON Schema keyword; write {{"type": "object", "properties": ...}}')
+        raise InvalidValueError(
+            f'{kind!r:.80} has no JSON Schema keyword; write {{"type": "object", "properties": ...}}'
+        )
     return shape_of_schema(kind)
 
 

@@ -28,7 +28,9 @@ def command(context: click.Context, id: str, undo: bool, store: str | None, as_j
         restored = goals.restore(id, undo=undo)
         way_back = Commands.of(goals.store, store).offer("Undo", "restore", id, *["--undo"] * (not undo))
     if as_json:
-        print_json({"id": id, "restored": restored.paths, "skipped": restored.skipped, "earlier": restored.earlier or None})
+        print_json(
+            {"id": id, "restored": restored.paths, "skipped": restored.skipped, "earlier": restored.earlier or None}
+        )
     else:
         print_lines([*_lines(restored), *(way_back if restored.paths else ())])
     context.exit(FAILED if restored.skipped else 0)

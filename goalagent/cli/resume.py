@@ -10,9 +10,7 @@ from goalagent.cli.inputs import STDIN, read_text
 from goalagent.cli.options import limit_options, price_option, reopen_agent
 from goalagent.cli.stores import json_option, open_goals, store_option
 from goalagent.cli.watching import Watcher
-from goalagent.orchestration.ledger import check_ceiling
 from goalagent.runtime import cluster
-from goalagent.runtime.goals import Goals
 from goalagent.runtime.opening import Resumption
 from goalagent.runtime.run import Run
 
@@ -76,4 +74,3 @@ def command(
                 return watcher.see_through(agent, partial(agent.resume, run.id, **answers, **limits))
 
         context.exit(watcher.report(go_on))
-

@@ -29,7 +29,9 @@ class Advancer:
         self._store, self._moves, self._new_id, self._lease_seconds = store, moves, new_id, lease_seconds
         self._heartbeats: dict[asyncio.AbstractEventLoop, Heartbeat] = {}
 
-    async def run_stage(self, id: str, revision: int, handlers: Handlers, then: Sequel | None) -> tuple[Execution, object]:
+    async def run_stage(
+        self, id: str, revision: int, handlers: Handlers, then: Sequel | None
+    ) -> tuple[Execution, object]:
         """Returns the execution afterwards, and what the handler returned or raised (`None` if it did not run)."""
         stage = Stage(self._store, self._moves, then)
         began: list[Execution] = []

@@ -77,7 +77,9 @@ def describe_raise(limits: dict[str, tuple[Any, Any]]) -> str:
     """Say how each limit goes from its old value to its new. Raises `InvalidValueError` if one would be lowered."""
     for name, (old, new) in limits.items():
         if old is None or new < old:
-            raise InvalidValueError(f"{name} is {'unlimited' if old is None else old} and can only be raised, not set to {new}")
+            raise InvalidValueError(
+                f"{name} is {'unlimited' if old is None else old} and can only be raised, not set to {new}"
+            )
     return "; ".join(f"{name} raised from {old} to {new}" for name, (old, new) in limits.items() if new != old)
 
 
@@ -155,7 +157,9 @@ class Engine:
         """Run at most one work stage and its decision. A handler's exception leaves the execution `interrupted`."""
         return (await self.step(id, revision, handlers))[0]
 
-    async def step(self, id: str, revision: int, handlers: Handlers, then: Sequel | None = None) -> tuple[Execution, object]:
+    async def step(
+        self, id: str, revision: int, handlers: Handlers, then: Sequel | None = None
+    ) -> tuple[Execution, object]:
         """`advance`, also giving what the last handler returned or raised."""
         check_kind(revision, int, "revision")
         check_kind(handlers, Handlers, "handlers")

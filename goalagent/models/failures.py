@@ -55,7 +55,13 @@ def reply_failure(name: str, body: Json, usage: Usage | None, *, begun: bool) ->
     fault = _fault(status, message, codes)
     turned_away = fault is Fault.CONTEXT or status == 429 or _OUT_OF_CREDIT.search(codes) or _RATE_LIMIT.search(codes)
     billed = begun or usage is not None or not turned_away
-    return ModelError(f"{name} failed{_cause(message, codes)}", fault, billed=billed, usage=usage, about=_about(status, message, codes))
+    return ModelError(
+        f"{name} failed{_cause(message, codes)}",
+        fault,
+        billed=billed,
+        usage=usage,
+        about=_about(status, message, codes),
+    )
 
 
 def _fault(status: int | None, message: str, codes: str) -> Fault:

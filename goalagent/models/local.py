@@ -61,7 +61,9 @@ class LocalModel:
         except ModelError as error:
             raise InvalidValueError(f"cannot load {self.name}: {error}") from error
         window = min(context_window, self._engine.context_window)
-        self.profile = Profile(window, framing_tokens=512, max_output_tokens=window // 4, compact=True, schema_with_tools=True)
+        self.profile = Profile(
+            window, framing_tokens=512, max_output_tokens=window // 4, compact=True, schema_with_tools=True
+        )
 
     async def generate(self, request: Request) -> Reply:
         """Reply to one request. Callers take turns, and one that is cancelled stops the model's work."""

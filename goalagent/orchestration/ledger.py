@@ -84,7 +84,7 @@ def raise_ceiling(tx: Tx, id: str, max_tokens: int | None, max_cost: float | Non
 
 @dataclass
 class _Line:
-    """The calls that wait for room in one scope, by rank. Only the first tries, so a settlement wakes one and not all."""
+    """The calls that wait for room in one scope, by rank. Only the first tries, so a settlement wakes just one."""
 
     places: list[tuple[float, int, asyncio.Event]] = field(default_factory=list)
 
@@ -145,11 +145,17 @@ class Ledger:
         return await self.store.read(find)
 
     async def take(
-        self, spender: Spender, need: Need, first: Callable[[Tx], None] | None = None, wait: bool = True, rank: float = 0
+        self,
+        spender: Spender,
+        need: Need,
+        first: Callable[[Tx], None] | None = None,
+        wait: bool = True,
+        rank: float = 0,
     ) -> Hold:
         """`hold`, for any `Need`. `first` runs at the start of each transaction that tries.
 
-        Where room is short the lowest `rank` is served first, so that a budget finishes some goals and not part of each.
+        Where room is short the lowest `rank` is served first, so that a budget finishes some goals and not part of
+        each.
         """
         holder = holders.process()
         id = f"{holder}{next(_numbers):x}"

@@ -51,8 +51,8 @@ class Meter:
     """Meters the model calls of one spender. It is a `models.asking.Meter`.
 
     Under a `stage`, no call starts once the lease is lost, and what `books` has pending is written with each hold and
-    settlement. `needs_price` refuses a model whose dollars cannot be counted. Verdicts go first where room is short, and then the
-    lowest `rank`.
+    settlement. `needs_price` refuses a model whose dollars cannot be counted. Verdicts go first where room is short,
+    and then the lowest `rank`.
     """
 
     def __init__(
@@ -90,7 +90,9 @@ class Meter:
             output_rate * 1000,
             spare_tokens=spare.tokens if spare else 0,
             spare_cost=int(spare.cost * 1e9) if spare else 0,
-            likely_tokens=input_bound // _BYTES_PER_TOKEN + min(max_tokens, LEAST_OUTPUT_TOKENS) if self._judging else None,
+            likely_tokens=input_bound // _BYTES_PER_TOKEN + min(max_tokens, LEAST_OUTPUT_TOKENS)
+            if self._judging
+            else None,
         )
         return await self._ledger.take(self._spender, need, self._fence, rank=self._rank)
 
@@ -117,7 +119,14 @@ class Meter:
             if held and self._books:
                 self._books.flush(tx)
             if self._on_spend:
-                call = Call(name, charged, hold.taken_at, hold.output_tokens, type(error).__name__ if error else None, usage is not None)
+                call = Call(
+                    name,
+                    charged,
+                    hold.taken_at,
+                    hold.output_tokens,
+                    type(error).__name__ if error else None,
+                    usage is not None,
+                )
                 tx.after_commit(partial(self._on_spend, call))
 
         await self._ledger.close(hold, charged, turns, write_books)

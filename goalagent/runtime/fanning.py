@@ -9,7 +9,7 @@ from goalagent.agent.entries import Item
 from goalagent.base.errors import InvalidValueError, SpawnRefusedError, TooLargeError
 from goalagent.base.prompts import prompt
 from goalagent.base.schemas import to_text
-from goalagent.base.text import as_reason, scrub
+from goalagent.base.text import scrub
 from goalagent.continuation import tables
 from goalagent.continuation.handlers import Action, Decision, DecisionRequest, Park, WorkRequest
 from goalagent.continuation.records import Limits, Status, Wait, WorkResult
@@ -29,7 +29,10 @@ _ITEMS_PER_COMMIT = 50
 def items_of(items: Iterable[Any], condition: str | Callable[[Any], str], task: str | None) -> list[Item]:
     """Every item is checked before any work starts."""
     if isinstance(items, str | bytes | Mapping) or hasattr(items, "columns") or not isinstance(items, Iterable):
-        raise InvalidValueError(f"items is a list or another iterable of items, not a {type(items).__name__}" + "; pass its rows, as from to_dict('records')" * hasattr(items, "columns"))
+        raise InvalidValueError(
+            f"items is a list or another iterable of items, not a {type(items).__name__}"
+            + "; pass its rows, as from to_dict('records')" * hasattr(items, "columns")
+        )
     found: list[Item] = []
     for number, item in enumerate(items):
         if number == MAX_ITEMS:
@@ -87,7 +90,9 @@ def _affordable(pool: accounts.Account, finished: int, running: int) -> float:
     """How many items may be under way, for the budget to finish them at the mean cost so far. At least one."""
     axes = (pool.max_tokens, pool.spent_tokens), (pool.max_cost, pool.spent_cost)
     done = finished + running / 2
-    fitting = [(ceiling - spent) * done / spent + running / 2 for ceiling, spent in axes if ceiling and spent and finished]
+    fitting = [
+        (ceiling - spent) * done / spent + running / 2 for ceiling, spent in axes if ceiling and spent and finished
+    ]
     return max(1, min(fitting) // 1) if fitting else math.inf
 
 

@@ -11,9 +11,9 @@ import msgspec
 from goalagent.agent import journal
 from goalagent.agent.entries import Entry, Item
 from goalagent.base.calls import in_thread, take_turn
-from goalagent.base.errors import InvalidValueError, StateError, TooLargeError
+from goalagent.base.errors import InvalidValueError, StateError
 from goalagent.base.schemas import Shape, shape_of
-from goalagent.base.text import holds_secret, keep_environment_secrets, scrub
+from goalagent.base.text import holds_secret, keep_environment_secrets
 from goalagent.base.values import Json, check_id, check_positive, copy_payload, encode
 from goalagent.continuation import tables
 from goalagent.continuation.engine import random_id
@@ -22,7 +22,7 @@ from goalagent.goal.checks import Check, Checked, JUnitCheck
 from goalagent.goal.state import check_condition
 from goalagent.orchestration.ledger import check_ceiling
 from goalagent.orchestration.meter import no_price
-from goalagent.orchestration.spawner import DELEGATE, MAX_OBJECTIVE_CHARS
+from goalagent.orchestration.spawner import DELEGATE
 from goalagent.runtime import runs
 from goalagent.runtime.crew import Crew
 from goalagent.runtime.fanning import items_of
@@ -105,7 +105,9 @@ async def plan(
     context = copy_payload(options.context, "the context")
     for name, text in (("a check's command", " ".join(map(str, commands))), ("the context", encode(context))):
         if holds_secret(text):
-            raise InvalidValueError(f"{name} holds a provider's key or the store's password, and would be stored with it")
+            raise InvalidValueError(
+                f"{name} holds a provider's key or the store's password, and would be stored with it"
+            )
     settings = msgspec.structs.replace(
         base,
         task=task,

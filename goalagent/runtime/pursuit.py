@@ -64,7 +64,12 @@ class Pursuit:
             phase = stage.execution.phase
             emit(Spent(self.id, call.model, call.usage, phase, call.started_at, call.max_tokens, call.error))
             if call.error and not call.reported:
-                emit(Notice(self.id, f"a call was cut off, and is charged the most it could cost: {call.usage.tokens:,} tokens"))
+                emit(
+                    Notice(
+                        self.id,
+                        f"a call was cut off, and is charged the most it could cost: {call.usage.tokens:,} tokens",
+                    )
+                )
 
         return Meter(
             self.tree.ledger,

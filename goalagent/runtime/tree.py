@@ -69,7 +69,12 @@ class Tree:
         self.checks, self.output = code.checks, code.output
         self.clock, self.retry, self.emit, self._on_change = clock, retry, emit, on_change
         changed = WeakMethod(self._changed)  # Without a cycle, a busy service is spared the collector's pauses.
-        self.engine = Engine(ledger.store, clock=clock.now, lease_seconds=lease_seconds, on_change=lambda goal: (to := changed()) and to(goal))
+        self.engine = Engine(
+            ledger.store,
+            clock=clock.now,
+            lease_seconds=lease_seconds,
+            on_change=lambda goal: (to := changed()) and to(goal),
+        )
         self.spawner = Spawner(
             agents=crew.profiles(),
             max_depth=settings.max_depth + (settings.items is not None),  # An item is as free as a root.

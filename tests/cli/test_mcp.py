@@ -81,7 +81,10 @@ async def test_one_ceiling_holds_over_all_calls(tmp_path, model):
     assert not results[0][1] and 15_000 < len(model.requests) * 2000 <= 30_000
     refusals = [text for text, failed in results if failed]
     assert results[-1][1] and results[-2][1]
-    assert all(re.match(r"budget_exhausted: max_tokens \(30,000\) has too little left: [\d,]+ spent", each) for each in refusals)
+    assert all(
+        re.match(r"budget_exhausted: max_tokens \(30,000\) has too little left: [\d,]+ spent", each)
+        for each in refusals
+    )
     assert sum(each.usage.tokens for each in await Goals().alist()) == len(model.requests) * 2000
 
 

@@ -313,7 +313,12 @@ def test_deleting_a_goal_deletes_its_tree(store):
 
 def test_children_outlast_an_account_that_has_run_out_of_credit():
     funds = []
-    work = lambda r: ToolCall("echo", {"text": "x"}) if not turns(r) else "done" if funds else ModelError("402", about="funds")  # noqa: E731
+
+    def work(request):
+        if not turns(request):
+            return ToolCall("echo", {"text": "x"})
+        return "done" if funds else ModelError("402", about="funds")
+
     model = Team({"root": [[delegate("a"), delegate("b")], "done"]}, work)
     agent = Agent(model, tools=[echo], evaluator=accept)
 

@@ -65,7 +65,9 @@ def test_an_unproven_item_is_none_and_the_run_is_no_success():
 def test_an_expired_key_does_not_use_up_the_list():
     errors = True
     agent = Agent(
-        Team({}, lambda r: ModelError("401", about="access") if errors else "done"), evaluator=accept, spawner=Spawner(concurrency=2)
+        Team({}, lambda r: ModelError("401", about="access") if errors else "done"),
+        evaluator=accept,
+        spawner=Spawner(concurrency=2),
     )
 
     run = agent.map(range(6), "item {item}")

@@ -18,10 +18,10 @@ from goalagent import (
     Started,
     StateError,
     Store,
-    Workspace,
     Text,
     ToolCall,
     ToolContext,
+    Workspace,
     tool,
 )
 from tests.support import Team, accept, delegate, echo, goal_of, results, text_of, turns, verdict
@@ -241,7 +241,9 @@ async def test_finished_goals_leave_nothing_in_memory():
         await asyncio.sleep(0.6)  # Cancelled timers leave the loop when they fall due.
         gc.collect()
         kinds = Counter(map(type, gc.get_objects()))
-        return sum(n for kind, n in kinds.items() if str(kind.__module__).startswith(("goalagent", "asyncio", "_asyncio")))
+        return sum(
+            n for kind, n in kinds.items() if str(kind.__module__).startswith(("goalagent", "asyncio", "_asyncio"))
+        )
 
     before = await objects_after(50)
     assert await objects_after(400) - before < 100
@@ -348,7 +350,11 @@ async def test_a_pause_lets_a_call_that_cannot_be_repeated_finish():
 @pytest.mark.parametrize("again", ["resume", "pursue"])
 def test_stricter_rules_of_the_agent_that_goes_on_hold(tmp_path, paid, again):
     refund = tool(name="refund")(lambda amount: paid.append(amount))
-    calls = [ToolCall("write_file", {"path": "a", "content": ""}), ToolCall("run_command", {"command": "touch b"}), pay(1)]
+    calls = [
+        ToolCall("write_file", {"path": "a", "content": ""}),
+        ToolCall("run_command", {"command": "touch b"}),
+        pay(1),
+    ]
     model = ScriptedModel([ModelError("down"), *calls, "done"])
     options = {"tools": [refund], "evaluator": accept, "store": Store(":memory:")}
     Agent(model, workspace=Workspace(tmp_path, shell=True), **options).pursue("anything", id="g")
@@ -361,7 +367,9 @@ def test_stricter_rules_of_the_agent_that_goes_on_hold(tmp_path, paid, again):
 
 @pytest.mark.anyio
 async def test_a_waiting_run_keeps_its_checks_however_many_others_pass():
-    agent = Agent(Team({"waits": [ToolCall("ask_user", {"question": "?"}), "done"]}), evaluator=accept, store=":memory:")
+    agent = Agent(
+        Team({"waits": [ToolCall("ask_user", {"question": "?"}), "done"]}), evaluator=accept, store=":memory:"
+    )
     run = await agent.apursue("waits", checks=[lambda: True])
     await asyncio.gather(*(agent.apursue("other", checks=[accept]) for _ in range(1100)))
 

@@ -102,7 +102,9 @@ def test_a_resume_without_its_workspace_is_refused(tmp_path):
 
 
 def test_a_file_that_was_edited_before_and_after_a_resume_is_in_the_diff_once(tmp_path):
-    agent = Agent(Team({}, [write("a", "one\n"), ASK, write("a", "two\n"), "done"]), workspace=tmp_path, evaluator=accept)
+    agent = Agent(
+        Team({}, [write("a", "one\n"), ASK, write("a", "two\n"), "done"]), workspace=tmp_path, evaluator=accept
+    )
     run = agent.resume(agent.pursue("anything").id, message="go on")
 
     diff = agent.goals.diff(run.id)
