@@ -52,7 +52,7 @@ def test_a_file_that_cannot_grow_stops_the_run_and_another_process_goes_on(tmp_p
     agent = make_agent(path, log)
 
     def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, 600_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 
     arguments = "pursue", path, log.folder, "big", errand("root", *map(note, texts))
     output = processes.start("-B", "-m", "tests.durability.runner", *arguments, preexec_fn=limit).communicate()[0]
