@@ -5,9 +5,9 @@ from functools import partial
 
 from goalagent.agent import compaction
 from goalagent.agent.assignment import Assignment
-from goalagent.agent.entries import Moved, Primed, Said, Told
+from goalagent.agent.entries import Moved, Primed, Resting, Said, Told
 from goalagent.agent.events import Text
-from goalagent.agent.turn import Turn
+from goalagent.agent.turn import Turn, is_always_held
 from goalagent.base.errors import InvalidValueError
 from goalagent.base.prompts import prompt
 from goalagent.base.schemas import Shape
@@ -51,7 +51,12 @@ class Loop:
                 return WorkResult({"journal": talk.length, "stalled": True})
             if self._turns_left == 0:
                 return Park(f"max_turns ({job.request.limits.max_turns}) is used up")
-            reply = await self._ask()
+            try:
+                reply = await self._ask()
+            except BaseException:
+                if talk.calls and not talk.resting:  # The stop came as the reply was stored, so no call has started.
+                    journal.add(Resting(True))
+                raise
             if reply.stop is Stop.REFUSAL:
                 reason = as_reason(
                     f"the model refused to go on: {reply.detail or reply.message.text or 'no reason given'}"
@@ -122,6 +127,8 @@ class Loop:
         if said.replay and scrub(raw := encode(said.replay)) != raw:  # It repeats a key, and cannot be edited.
             said = Said(said.text, said.calls, None, tokens)
         self._journal.add(said)
+        if any(is_always_held(self._job, call.name) for call in said.calls):
+            self._journal.add(Resting(True))  # Stored with the reply, so that a crash leaves no doubt.
 
 
 def clean_calls(calls: tuple[ToolCall, ...], position: int) -> tuple[ToolCall, ...]:

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from goalagent.agent.assignment import Assignment
+from goalagent.agent.builtin import RUN_COMMAND
 from goalagent.agent.entries import Asked, Resting, Returned
 from goalagent.agent.events import ToolFinished, ToolStarted
 from goalagent.agent.tool import Tool, ToolContext
@@ -15,9 +16,9 @@ from goalagent.base.calls import finish
 from goalagent.base.errors import LeaseLostError, LimitReachedError, ToolError, describe
 from goalagent.base.prompts import prompt
 from goalagent.base.text import as_reason, clip, one_line, scrub
-from goalagent.base.values import encode, json_copy
+from goalagent.base.values import Json, encode, json_copy
 from goalagent.continuation.handlers import Park
-from goalagent.continuation.records import Block, Wait
+from goalagent.continuation.records import Block, Execution, Wait
 from goalagent.orchestration.spawner import DELEGATE
 
 ASK_USER = "ask_user"
@@ -35,6 +36,17 @@ def ask_user_tool() -> Tool:
     return Tool(ask_user, description=prompt("ask_user"))
 
 
+def pending_calls(goal: Execution) -> list[dict[str, Json]]:
+    """The calls that a goal holds for a person. An evaluator's block may be of the same kind, but ends the attempt."""
+    return goal.block.data if goal.block and goal.block.kind == APPROVAL and goal.current_attempt else []
+
+
+def is_always_held(job: Assignment, name: str) -> bool:
+    """Whether every call to this tool waits for a person, whatever its arguments."""
+    tool = job.kit.tools.get(name)
+    return tool is not None and (tool.approval is True or name in job.approve)
+
+
 @dataclass(frozen=True, slots=True)
 class _Call:
     index: int
@@ -42,8 +54,14 @@ class _Call:
     arguments: dict[str, Any]
 
 
+def _groups(calls: list[_Call]) -> list[list[_Call]]:
+    """The calls that run code, in the groups in which they start."""
+    running = (call for call in calls if call.tool.name not in (DELEGATE, ASK_USER))
+    return [list(group) for _, group in groupby(running, lambda call: call.index if call.tool.exclusive else None)]
+
+
 class Turn:
-    """Calls run in groups: an exclusive one alone, and neighbours that are not side by side. Those that wait go last.
+    """Calls run in groups: an exclusive one alone, and other neighbours side by side. Those that wait go last.
 
     A group's results are committed before the next group starts. So after a crash, only the first group that lacks a
     result can have started, and no call needs a commit of its own to say that it has.
@@ -52,7 +70,7 @@ class Turn:
     def __init__(self, assignment: Assignment, *, resumed: bool) -> None:
         self._job, self._journal, self._talk = assignment, assignment.journal, assignment.journal.talk
         self._calls, self._position = self._talk.calls, self._talk.calls_at
-        self._doubts: list[str] = []
+        self._broken_predicates: list[str] = []
         self._in_doubt = resumed and not self._talk.resting
 
     async def finish(self) -> Park | None:
@@ -68,18 +86,27 @@ class Turn:
             for index in range(len(self._calls))
             if index not in self._talk.results and (call := self._parse(index))
         ]
+        if self._in_doubt:
+            calls = self._give_up_cut_off(calls)
         if park := await self._seek_consent(calls):
             return park
         calls = [call for call in calls if not self._denied(call)]
-        ordinary = [call for call in calls if call.tool.name not in (DELEGATE, ASK_USER)]
-        for _, group in groupby(ordinary, lambda call: call.index if call.tool.exclusive else None):
-            await self._run_group(list(group))
-        self._in_doubt = False
-        if len(ordinary) == len(calls):
+        for group in _groups(calls):
+            await self._run_group(group)
+        if not self._talk.calls:
             return None
-        return await self._delegate([c for c in calls if c.tool.name == DELEGATE]) or self._ask(
-            [c for c in calls if c.tool.name == ASK_USER]
-        )
+        delegations = [call for call in calls if call.tool.name == DELEGATE]
+        questions = [call for call in calls if call.tool.name == ASK_USER]
+        return await self._delegate(delegations) or self._ask(questions)
+
+    def _give_up_cut_off(self, calls: list[_Call]) -> list[_Call]:
+        """Returns the rest. This comes before consent: a rule may be new, and so is no sign that a call never began."""
+        groups = _groups(calls)
+        unknown = [call.index for call in groups[0] if not call.tool.repeatable] if groups else []
+        for index in unknown:
+            self._fail(index, prompt("outcome_unknown"))
+        self._in_doubt = False
+        return [call for call in calls if call.index not in unknown]
 
     def _key(self, index: int) -> str:
         return f"{self._job.request.attempt_id}-{self._position}-{index}"
@@ -121,17 +148,13 @@ class Turn:
         pending = [call for call in unanswered if await self._needs_consent(call)]
         if not pending:
             return None
-        # A predicate may say yes now where it said no before a crash. Otherwise, nothing can have started.
-        if any(call.tool.approval is True or call.tool.name in self._job.approve for call in pending):
-            self._in_doubt = False
         shown = [
             {"id": self._key(call.index), "name": call.tool.name, "arguments": self._calls[call.index].arguments}
             for call in pending
         ]
         described = ", ".join(f"{each['name']}({one_line(encode(each['arguments']))})" for each in shown)
-        return Park(
-            as_reason("; ".join([f"approval is needed for {described}", *self._doubts])), block=Block(APPROVAL, shown)
-        )
+        reason = "; ".join([f"approval is needed for {described}", *self._broken_predicates])
+        return Park(as_reason(reason), block=Block(APPROVAL, shown))
 
     async def _needs_consent(self, call: _Call) -> bool:
         """Once a call has been held, only a person releases it, whatever its predicate comes to say."""
@@ -139,39 +162,32 @@ class Turn:
         if key in self._talk.asked:
             return True
         try:
-            needed = call.tool.name in self._job.approve or (
+            needed = is_always_held(self._job, call.tool.name) or (
                 bool(call.tool.approval) and await call.tool.needs_approval(call.arguments, self._context(call, {}))
             )
         except Exception as error:  # A predicate that breaks has not said that the call is harmless.
             needed = True
-            self._doubts.append(f"the approval predicate of {call.tool.name} raised {describe(error)}")
+            self._broken_predicates.append(f"the approval predicate of {call.tool.name} raised {describe(error)}")
         if needed:
             self._journal.add(Asked(key))
         return needed
 
     def _denied(self, call: _Call) -> bool:
         consent = self._talk.consents.get(self._key(call.index))
-        if consent and not consent.approved:
-            self._fail(call.index, prompt("denied", message=consent.message).strip())
-        return bool(consent and not consent.approved)
+        if consent is None or consent.approved:
+            return False
+        self._fail(call.index, prompt("denied", message=consent.message).strip())
+        return True
 
     async def _run_group(self, group: list[_Call]) -> None:
-        if self._in_doubt:
-            for call in group:
-                if not call.tool.repeatable:
-                    self._fail(call.index, prompt("outcome_unknown"))
-            group = [call for call in group if call.tool.repeatable]
-            self._in_doubt = False
-            if not group:
-                return
         if self._talk.resting:
             self._journal.add(Resting(False))
         await self._job.save()
-        self._in_doubt = True
         try:
             await (self._run(group[0]) if len(group) == 1 else self._run_together(group))
         finally:
-            self._in_doubt = any(call.index not in self._talk.results for call in group) and bool(self._talk.calls)
+            # The turn's last result clears both its calls and its results.
+            self._in_doubt = bool(self._talk.calls) and any(call.index not in self._talk.results for call in group)
 
     async def _run_together(self, group: list[_Call]) -> None:
         running = {asyncio.create_task(self._run(call)) for call in group}
@@ -197,7 +213,9 @@ class Turn:
 
     async def _run(self, call: _Call) -> None:
         """A call that cannot be repeated gets a moment to finish when the work stops, so as not to be half done."""
-        if call.tool.repeatable or call.tool.name == "run_command":
+        workspace = self._job.workspace
+        is_command = call.tool.name == RUN_COMMAND and workspace is not None and workspace.shell  # It is ended at once.
+        if call.tool.repeatable or is_command:
             return await self._invoke(call)
         running = asyncio.create_task(self._invoke(call))
         try:
@@ -221,15 +239,8 @@ class Turn:
                 raise asyncio.CancelledError from error
             text, failed = str(error) if isinstance(error, ToolError) else describe(error), True
         kept = {scrub(str(key)): scrub(str(value)) for key, value in notes.items()}
-        self._record(
-            Returned(
-                call.index,
-                clip(scrub(text), MAX_RESULT_CHARS),
-                failed,
-                kept or None,
-                bool(kept) and call.tool.exclusive,
-            )
-        )
+        content = clip(scrub(text), MAX_RESULT_CHARS)
+        self._record(Returned(call.index, content, failed, kept or None, exclusive=bool(kept) and call.tool.exclusive))
 
     async def _delegate(self, calls: list[_Call]) -> Park | None:
         if not calls:

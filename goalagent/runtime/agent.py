@@ -1,9 +1,9 @@
 """The agent: the way in for most users."""
 
 import asyncio
-import math
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self, TypedDict, Unpack
 
@@ -29,7 +29,7 @@ from goalagent.runtime.crew import Crew, JudgeLike, NamedAgent, ToolLike
 from goalagent.runtime.goals import Goals
 from goalagent.runtime.opening import NewRun, Resumption, check_text
 from goalagent.runtime.outbox import events_of, report_finished
-from goalagent.runtime.planning import Options, as_checks, code_for, output_shape, plan, require_prices
+from goalagent.runtime.planning import Options, as_checks, code_for, output_shape, plan, require_judge, require_prices
 from goalagent.runtime.recipes import arguments_of, recipe_of
 from goalagent.runtime.run import PendingCall, Run
 from goalagent.runtime.runner import AlreadyRunningError, Runner, Runtime
@@ -222,38 +222,40 @@ class Agent:
         run = await self.runtime.read(id, code)
         return await report_finished(run, on_event) if on_event else run
 
-    async def _start(self, new: NewRun, code: Code, on_event: OnEvent, options: Mapping[str, Any]) -> Run:
+    async def _start(self, new: NewRun, code: Code, on_event: OnEvent, options: GoalOptions) -> Run:
+        """Create the run or, if its id is in use, take the request for a repeat of the one that created it."""
         while True:
             root, row = await self.store.read(lambda tx: (tables.find(tx, new.id), runs.find(tx, new.id)))
-            try:
-                if root is None:
-                    self._remember(new.id, code)
-                    return self._forget_ended(
-                        await Runner(self.runtime, new.id, new.settings, code, on_event).start(new)
-                    )
+            if root is None:
+                self._remember(new.id, code)
+                try:
+                    run = await Runner(self.runtime, new.id, new.settings, code, on_event).start(new)
+                    return self._forget_ended(run)
+                except AlreadyExistsError:
+                    if not await self.store.read(lambda tx: tables.find(tx, new.id)):
+                        raise
+            else:
                 new.require_same(root, row)
                 assert row is not None
                 self._remember(new.id, code)
                 if not row.claimed:
-                    run = await self.runtime.read(new.id, code)
-                    higher = _higher_limits(run, options)
-                    resumption = Resumption(agent=self.settings, **higher)
-                    goes_on = run.status is Status.INTERRUPTED or run.limit in higher
-                    if goes_on and row.settings.detached:
-                        await cluster.hand_back(self.store, new.id, resumption)
-                        await cluster.until_rest(self.store, new.id)
-                        run = await self._read(new.id, None, on_event)
-                    elif goes_on:
-                        run = await Runner(self.runtime, new.id, row.settings, code, on_event).resume(resumption)
-                    elif on_event:
-                        await report_finished(run, on_event)
-                    return self._forget_ended(run)
-            except AlreadyExistsError:
-                if root is not None or not await self.store.read(lambda tx: tables.find(tx, new.id)):
-                    raise
-            except AlreadyRunningError:
-                pass
-            await asyncio.sleep(_WATCH_SECONDS)  # An earlier request is still at work on it.
+                    with suppress(AlreadyRunningError):
+                        return self._forget_ended(await self._repeat(row, code, on_event, options))
+            await asyncio.sleep(_WATCH_SECONDS)  # Another request is at work on it.
+
+    async def _repeat(self, row: runs.RunRow, code: Code, on_event: OnEvent, options: GoalOptions) -> Run:
+        """Go on with a run that was interrupted, or whose limit this request raises. Any other is returned as it is."""
+        run = await self.runtime.read(row.id, code)
+        higher = _higher_limits(run, options)
+        if run.status is not Status.INTERRUPTED and run.limit not in higher:
+            return await report_finished(run, on_event) if on_event else run
+        resumption = Resumption(agent=self.settings, **higher)
+        if row.settings.detached:
+            await cluster.hand_back(self.store, row.id, resumption)
+            await cluster.until_rest(self.store, row.id)
+            return await self._read(row.id, None, on_event)
+        require_judge(row.id, row.settings, self.runtime.crew)
+        return await Runner(self.runtime, row.id, row.settings, code, on_event).resume(resumption)
 
     def _remember(self, id: str, code: Code) -> None:
         """So that `resume` need not be given the checks and the output type again, in this process."""
@@ -334,4 +336,10 @@ class Agent:
 def _higher_limits(run: Run, options: Mapping[str, Any]) -> dict[str, Any]:
     """The limits among the options of a repeated request that are above the run's own."""
     names = ("max_tokens", "max_cost", "max_time", *(("max_attempts", "max_turns") if run.items is None else ()))
-    return {name: options[name] for name in names if (options.get(name) or 0) > (getattr(run.limits, name) or math.inf)}
+    higher = {}
+    for name in names:
+        asked, own = options.get(name), getattr(run.limits, name)
+        # A run with no max_time can still be stopped by one: the default on waiting for a check.
+        if asked and (name == run.limit if own is None else asked > own):
+            higher[name] = asked
+    return higher

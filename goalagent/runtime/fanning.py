@@ -12,7 +12,7 @@ from goalagent.base.schemas import to_text
 from goalagent.base.text import scrub
 from goalagent.continuation import tables
 from goalagent.continuation.handlers import Action, Decision, DecisionRequest, Park, WorkRequest
-from goalagent.continuation.records import Limits, Status, Wait, WorkResult
+from goalagent.continuation.records import Grant, Limits, Status, Wait, WorkResult
 from goalagent.goal.state import check_condition
 from goalagent.orchestration import accounts, spawns
 from goalagent.orchestration.spawner import MAX_OBJECTIVE_CHARS, Spawner
@@ -28,11 +28,10 @@ _ITEMS_PER_COMMIT = 50
 
 def items_of(items: Iterable[Any], condition: str | Callable[[Any], str], task: str | None) -> list[Item]:
     """Every item is checked before any work starts."""
-    if isinstance(items, str | bytes | Mapping) or hasattr(items, "columns") or not isinstance(items, Iterable):
-        raise InvalidValueError(
-            f"items is a list or another iterable of items, not a {type(items).__name__}"
-            + "; pass its rows, as from to_dict('records')" * hasattr(items, "columns")
-        )
+    is_table = hasattr(items, "columns")
+    if is_table or isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        advice = "; pass its rows, as from to_dict('records')" if is_table else ""
+        raise InvalidValueError(f"items is a list or another iterable of items, not a {type(items).__name__}{advice}")
     found: list[Item] = []
     for number, item in enumerate(items):
         if number == MAX_ITEMS:
@@ -52,9 +51,11 @@ def items_of(items: Iterable[Any], condition: str | Callable[[Any], str], task: 
 async def fan_out(tree: "Tree", request: WorkRequest) -> WorkResult | Park:
     settings, id = tree.settings, request.execution_id
     limits = Limits(settings.item_attempts, settings.item_turns)
-    grant = tree.crew.goal_grant(settings)
-
+    grant = _within(tree.crew.goal_grant(settings), request.grant)
     unreserved = Spawner(max_depth=tree.spawner.max_depth, concurrency=settings.concurrency)
+
+    def wait_for_one(started: int, running: int) -> Park:
+        return Park(f"{started} of {settings.items} items started", wait=Wait(children_below=running))
 
     def start_some(tx: Tx) -> WorkResult | Park | None:
         moves, started = request.stage.moves(tx), spawns.count(tx, id)
@@ -63,16 +64,15 @@ async def fan_out(tree: "Tree", request: WorkRequest) -> WorkResult | Park:
         most = _affordable(accounts.account(tx, id), started - running, running)
         for number, item in enumerate(items, started):
             assert isinstance(item, Item)
-            goal = SubGoal(item.task, item.condition)
+            if running >= most:
+                return wait_for_one(number, running)
             # A reservation guards an item against others, so one that is alone goes without rather than not at all.
             spawner = tree.spawner if running else unreserved
             try:
-                if running >= most:
-                    raise SpawnRefusedError("budget_exhausted", "the budget would not finish one more")
-                spawner.admit(moves, root, goal, str(number), like=(limits, grant))
+                spawner.admit(moves, root, SubGoal(item.task, item.condition), str(number), like=(limits, grant))
             except SpawnRefusedError as refusal:
                 if running:
-                    return Park(f"{number} of {settings.items} items started", wait=Wait(children_below=running))
+                    return wait_for_one(number, running)
                 return Park(f"{refusal.details.get('limit', 'max_tokens')} is used up before item {number}")
             running += 1
         if items:
@@ -86,14 +86,19 @@ async def fan_out(tree: "Tree", request: WorkRequest) -> WorkResult | Park:
     return outcome
 
 
+def _within(grant: Grant, root: Grant) -> Grant:
+    """The agent that resumes a run may have tools that the run did not begin with."""
+    allowed = root.hand_on or frozenset()
+    return Grant(allowed.intersection(grant.actions or ()), allowed.intersection(grant.hand_on or ()))
+
+
 def _affordable(pool: accounts.Account, finished: int, running: int) -> float:
     """How many items may be under way, for the budget to finish them at the mean cost so far. At least one."""
     axes = (pool.max_tokens, pool.spent_tokens), (pool.max_cost, pool.spent_cost)
-    done = finished + running / 2
-    fitting = [
-        (ceiling - spent) * done / spent + running / 2 for ceiling, spent in axes if ceiling and spent and finished
-    ]
-    return max(1, min(fitting) // 1) if fitting else math.inf
+    paid_for = running / 2  # An item that is under way is taken to be half done.
+    done = finished + paid_for
+    fitting = [(ceiling - spent) * done / spent + paid_for for ceiling, spent in axes if ceiling and spent]
+    return max(1, math.floor(min(fitting))) if fitting and finished else math.inf
 
 
 async def sum_up(tree: "Tree", request: DecisionRequest) -> Decision:

@@ -6,7 +6,7 @@ from typing import Any
 
 from goalagent.agent import journal
 from goalagent.agent.entries import Consent, Entry, Heard
-from goalagent.agent.turn import APPROVAL
+from goalagent.agent.turn import pending_calls
 from goalagent.base.errors import AlreadyExistsError, InvalidValueError, StateError, TooLargeError
 from goalagent.base.text import scrub
 from goalagent.base.values import check_positive
@@ -118,8 +118,7 @@ class Resumption:
         waiting = {
             call["id"]: goal.id
             for goal in tables.tree(moves.tx, root.id, open_only=True)
-            if goal.block and goal.block.kind == APPROVAL
-            for call in goal.block.data
+            for call in pending_calls(goal)
         }
         named = {id for ids in (self.approve, self.deny) if not isinstance(ids, bool) for id in ids}
         if unknown := named - waiting.keys():
@@ -145,8 +144,8 @@ def _taken_over(run: Settings, agent: Settings) -> dict[str, Any]:
     if (old := run.workspace) and (new := agent.workspace) and old != new and old.root == new.root:
         changes["workspace"] = replace(
             old,
-            protect=(*old.protect, *(each for each in new.protect if each not in old.protect)),
-            hide=(*old.hide, *(each for each in new.hide if each not in old.hide)),
+            protect=_stricter(old.protect, new.protect),
+            hide=_stricter(old.hide, new.hide),
             read_only=old.read_only or new.read_only,
             shell=old.shell and new.shell,
             unconfined=old.unconfined and new.unconfined,
@@ -154,6 +153,12 @@ def _taken_over(run: Settings, agent: Settings) -> dict[str, Any]:
     if run.recipe and agent.recipe and not run.detached:
         changes["recipe"] = agent.recipe
     return {name: value for name, value in changes.items() if value != getattr(run, name)}
+
+
+def _stricter(old: tuple[str, ...], new: tuple[str, ...]) -> tuple[str, ...]:
+    """The patterns of both lists, with only the exceptions (`!`) that both make."""
+    kept = (each for each in old if not each.startswith("!") or each in new)
+    return (*kept, *(each for each in new if not each.startswith("!") and each not in old))
 
 
 def check_text(text: str | None, name: str) -> str | None:

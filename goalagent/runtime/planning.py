@@ -81,6 +81,11 @@ def require_prices(crew: Crew) -> None:
             raise no_price(model.name)
 
 
+def require_judge(id: str, settings: Settings, crew: Crew) -> None:
+    if settings.judged and crew.main.evaluator is None:
+        raise InvalidValueError(f"{id} began with a judge, and cannot go on without one")
+
+
 async def plan(
     crew: Crew, store: Store, base: Settings, condition: Any, options: Options, items: Iterable[Any] | None = None
 ) -> tuple[NewRun, Code]:
@@ -187,8 +192,7 @@ def code_for(
         )
     if not {repr(StoredCheck.of(each)) for each in checks} <= set(map(repr, settings.checks)):
         raise InvalidValueError(f"{id} keeps the checks that it began with; none can be added")
-    if settings.judged and crew.main.evaluator is None:
-        raise InvalidValueError(f"{id} began with a judge, and cannot go on without one")
+    require_judge(id, settings, crew)
     given = iter(functions)
     output = known if output_type is None else output_shape(output_type)
     if output and output.schema != settings.output_schema:

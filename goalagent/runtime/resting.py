@@ -38,7 +38,8 @@ def wake(moves: Moves, goal: Execution) -> Execution:
     if goal.status is Status.INTERRUPTED:
         return moves.apply(goal, "retry_work" if goal.phase is Phase.WORK else "retry_decision", reason="")
     if goal.status is Status.LIMITED:
-        return moves.top_up(goal, goal.limits, "")
+        # A child's own limits cannot be raised. If one is used up as well, its next stage says so, and that ends it.
+        return moves.apply(goal, "top_up", reason="") if goal.parent_id else moves.top_up(goal, goal.limits, "")
     return moves.resolve_block(goal, None) if goal.status is Status.BLOCKED else goal
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from goalagent.agent import journal
 from goalagent.agent.events import Verdict
-from goalagent.agent.turn import APPROVAL, QUESTION
+from goalagent.agent.turn import QUESTION, pending_calls
 from goalagent.base.usage import Usage
 from goalagent.base.values import Json
 from goalagent.continuation import tables
@@ -167,9 +167,7 @@ class _Reader:
         children = tuple(self.build(self._goals[each.id], each) for each in own)
         status, reason = _shown_state(goal, self._abandoned and not (goal.parent_id and goal.status is Status.WAITING))
         block = goal.block if goal.status not in TERMINAL else None
-        pending = (
-            [PendingCall(goal_id=goal.id, **call) for call in block.data] if block and block.kind == APPROVAL else []
-        )
+        pending = [PendingCall(goal_id=goal.id, **call) for call in pending_calls(goal)]
         items = settings.items if settings and not goal.parent_id else None
         outputs = [child.output for child in children] + [None] * ((items or 0) - len(children))
         return Run(

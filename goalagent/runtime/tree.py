@@ -9,7 +9,7 @@ from weakref import WeakMethod
 
 from goalagent.agent.delegation import Delegation
 from goalagent.agent.events import Emit, GoalChanged, Notice
-from goalagent.agent.turn import APPROVAL
+from goalagent.agent.turn import pending_calls
 from goalagent.base.clock import Clock
 from goalagent.base.errors import ConflictError, LeaseLostError, NotFoundError, StateError
 from goalagent.base.schemas import Shape
@@ -118,7 +118,7 @@ class Tree:
     def _ends_the_child(self, child: Execution, outcome: object) -> bool:
         """A trouble of the child's own ends it, and its parent hears why. Any other rests the whole tree."""
         if child.status is Status.BLOCKED:
-            return not (isinstance(outcome, Park) and child.block and child.block.kind == APPROVAL)
+            return not pending_calls(child)
         if child.status is Status.LIMITED:
             return not (isinstance(outcome, BudgetExhaustedError) and outcome.goal_id is None)
         if child.status is Status.INTERRUPTED and isinstance(outcome, ModelError):

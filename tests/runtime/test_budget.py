@@ -11,6 +11,7 @@ from goalagent import (
     AssistantMessage,
     InvalidValueError,
     ModelEvaluator,
+    NamedAgent,
     Price,
     Reply,
     Request,
@@ -214,3 +215,17 @@ def test_a_repeated_request_with_a_higher_limit_goes_on_and_a_ceiling_can_be_add
     assert agent.pursue("work", id="g") == agent.pursue("work", id="g", max_tokens=3000) == first
     assert agent.resume("g", max_cost=5).limits.max_cost == 5
     assert agent.pursue("work", id="g", max_tokens=100_000).status == "completed"
+
+
+def test_a_child_that_the_pool_stopped_in_its_last_turn_does_not_strand_the_tree():
+    async def consult() -> str:
+        return (await ask(ScriptedModel(["advice"]), Request((UserMessage("?"),), max_tokens=200_000))).message.text
+
+    model = Team({"root": [delegate("part", agent="brief"), "done"]}, [ToolCall("consult")])
+    agent = Agent(model, tools=[consult], evaluator=accept, agents={"brief": NamedAgent(max_turns=1)})
+    run = agent.pursue("root", max_tokens=100_000)
+    assert run.limit == "max_tokens"
+
+    run = agent.resume(run, max_tokens=1_000_000)
+
+    assert [goal.status for goal in walk(run)] == ["completed", "failed"] and "max_turns" in run.children[0].reason

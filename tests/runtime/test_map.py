@@ -140,3 +140,13 @@ def test_a_table_is_not_taken_for_its_column_names():
 
     with pytest.raises(InvalidValueError, match="rows"):
         Agent(Team({}), evaluator=accept).map(table, "{item}")
+
+
+def test_items_that_start_after_a_resume_get_no_tool_that_the_run_began_without():
+    model = Team({"item 0": [ModelError("no credit", about="funds")]})
+    options = {"evaluator": accept, "spawner": Spawner(concurrency=1)}
+    run = Agent(model, **options).map(range(2), "item {item}")
+    model.scripts = {}
+
+    assert Agent(model, tools=[echo], **options).resume(run).status == "completed"
+    assert [spec.name for spec in model.seen_by("item 1")[0].tools] == ["delegate_subgoal"]

@@ -11,9 +11,12 @@ import pytest
 from goalagent import (
     Agent,
     AlreadyExistsError,
+    Block,
+    EvaluationResult,
     Finished,
     InvalidValueError,
     ModelError,
+    NotYet,
     ScriptedModel,
     Started,
     StateError,
@@ -325,10 +328,11 @@ async def test_a_consumer_may_return_a_coroutine():
 
 
 @pytest.mark.anyio
-async def test_a_pause_lets_a_call_that_cannot_be_repeated_finish():
+@pytest.mark.parametrize("name", ["transfer", "run_command"])
+async def test_a_pause_lets_a_call_that_cannot_be_repeated_finish(name):
     steps, debited = [], asyncio.Event()
 
-    @tool(exclusive=True)
+    @tool(name=name, exclusive=True)
     async def transfer() -> str:
         steps.append("debit")
         debited.set()
@@ -336,7 +340,7 @@ async def test_a_pause_lets_a_call_that_cannot_be_repeated_finish():
         steps.append("credit")
         return "moved"
 
-    model = Team({}, [[ToolCall("transfer"), ToolCall("transfer")], "done"])
+    model = Team({}, [[ToolCall(name), ToolCall(name)], "done"])
     agent = Agent(model, tools=[transfer], evaluator=accept)
     task = asyncio.create_task(agent.apursue("moved", id="g"))
     await debited.wait()
@@ -374,3 +378,92 @@ async def test_a_waiting_run_keeps_its_checks_however_many_others_pass():
     await asyncio.gather(*(agent.apursue("other", checks=[accept]) for _ in range(1100)))
 
     assert (await agent.aresume(run, message="yes")).status == "completed"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("rule", ["by name", "by flag", "by predicate"])
+async def test_a_rule_added_on_resume_does_not_run_a_cut_off_call_again(paid, rule, monkeypatch):
+    monkeypatch.setattr("goalagent.agent.turn.GRACE_SECONDS", 0)
+    began = asyncio.Event()
+
+    async def refund(amount: int) -> None:
+        paid.append(amount)
+        if not began.is_set():
+            began.set()
+            await asyncio.Event().wait()
+
+    model, options = Team({}, [pay(1), "done"]), {"evaluator": accept, "store": Store(":memory:")}
+    first = Agent(model, tools=[refund], **options)
+    task = asyncio.create_task(first.apursue("refunded", id="g"))
+    await began.wait()
+    await first.goals.apause("g")
+    await task
+
+    approval = {"by name": False, "by flag": True, "by predicate": lambda: True}[rule]
+    strict = Agent(model, tools=[tool(refund, approval=approval)], approve=["refund"] * (not approval), **options)
+    run = await strict.aresume("g")
+
+    assert (run.status, run.pending, paid) == ("completed", (), [1])
+    assert "unknown" in results(model.requests[-1])[0].content
+
+
+@pytest.mark.anyio
+async def test_a_stop_that_comes_with_the_reply_leaves_its_calls_in_no_doubt(refund, paid):
+    def stopped_as_it_replies(request):
+        if turns(request):
+            return "done"
+        asyncio.current_task().cancel()  # As a pause from another process does, which the reply's commit notices.
+        return pay(1)
+
+    agent = Agent(Team({}, stopped_as_it_replies), tools=[refund], evaluator=accept)
+    run = await agent.apursue("refunded")
+    assert (run.status, paid) == ("interrupted", [])
+
+    assert ((await agent.aresume(run)).status, paid) == ("completed", [(1, None)])
+
+
+@pytest.mark.parametrize("kind", ["approval", "other"])
+def test_an_evaluator_may_give_its_block_any_kind(kind):
+    verdicts = iter([EvaluationResult("blocked", "ask Finance", block=Block(kind)), EvaluationResult("complete", "ok")])
+    agent = Agent(Team({}), evaluator=lambda evaluation: next(verdicts))
+
+    run = agent.pursue("signed off")
+
+    assert (run.status, run.reason, run.pending) == ("blocked", "ask Finance", ())
+    assert agent.resume(run).status == "completed"
+
+
+@pytest.mark.parametrize("exempting", [0, 1])
+def test_a_path_that_only_one_of_the_two_agents_exempts_stays_hidden(tmp_path, exempting):
+    (tmp_path / "a.key").write_text("private words")
+    model = ScriptedModel([ModelError("down"), ToolCall("read_file", {"path": "a.key"}), "done"])
+    first, second = (
+        Agent(model, evaluator=accept, workspace=Workspace(tmp_path, hide=["*.key", *["!a.key"] * (n == exempting)]))
+        for n in range(2)
+    )
+
+    second.resume(first.pursue("anything"))
+
+    assert [each.is_error for each in results(model.requests[-1])] == [True]
+
+
+def test_a_retried_request_cannot_drop_the_judge():
+    model, goal = ScriptedModel([ModelError("down"), "done"]), {"id": "g", "checks": [lambda: True]}
+    Agent(model, evaluator=accept).pursue("anything", **goal)
+
+    with pytest.raises(InvalidValueError, match="began with a judge"):
+        Agent(model, evaluator="none").pursue("anything", **goal)
+
+
+def test_a_retried_request_can_lift_the_default_hour_of_waiting(clock):
+    ready = clock.now() + timedelta(minutes=70)
+
+    def deployed():
+        if clock.now() < ready:
+            raise NotYet("still rolling out")
+        return True
+
+    agent = Agent(Team({}), evaluator=accept, clock=clock, store=":memory:")
+    assert agent.pursue("deployed", id="g", checks=[deployed]).limit == "max_time"
+
+    assert agent.pursue("deployed", id="g", checks=[deployed], max_time=7200).status == "completed"
