@@ -1,5 +1,6 @@
 """A goal's decision stage: gather the evidence, run the checks, ask the judge, and notice a stall."""
 
+from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from datetime import timedelta
@@ -27,6 +28,7 @@ from goalagent.models.model import Fault, LanguageModel, ModelError
 from goalagent.runtime import shifts
 from goalagent.runtime.evidence import evidence_of, may_have_written
 from goalagent.runtime.pursuit import Pursuit, digest_of
+from goalagent.workspace.changes import PutBack
 
 MAX_IDLE_ATTEMPTS = 3
 JUDGE_TRIES = 3
@@ -74,8 +76,10 @@ class Deciding:
             )
         # A child that only read has no need of a look at the workspace. What an outside worker did is not all known.
         writes = bool(settings.shifts) and (pursuit.depth == 0 or not pursuit.role.model or may_have_written(talk))
-        if writes and (paths := await shifts.put_back_protected(settings, self._tree.notify)):
-            return _tampered(paths, "protected files were changed", "Reach the goal without changing them.")
+        before = await shifts.put_back_protected(settings, self._tree.notify) if writes or pursuit.checks else PutBack()
+        if before.altered:
+            advice = "Reach the goal without changing them. If a test run wrote them, answer without running it again."
+            return _tampered(before.altered, "protected files were changed", advice)
         changes = await shifts.changes(settings) if writes else []
         evidence = evidence_of(talk, pursuit.task, state.condition, changes)
         evaluation = evaluation_for(self._request, state, evidence)
@@ -87,8 +91,10 @@ class Deciding:
         records = (CheckRecord(name=each.name, passed=each.passed, output=each.output) for each in self._results)
         if (examined := Examined(tuple(records), tuple(evidence.get("changes", ())[:_CHANGES_KEPT]))) != talk.examined:
             self._journal.add(examined)
-        # A check runs the agent's code, which may have altered a protected file in order to pass.
-        if self._results and (paths := await shifts.put_back_protected(settings, self._tree.notify)):
+        # A check runs the agent's code, which may have altered a protected file in order to pass. So may another goal,
+        # and a third may have put it back already.
+        after = await shifts.put_back_protected(settings, self._tree.notify) if self._results else PutBack()
+        if paths := sorted({*after.altered, *after.alarms[len(before.alarms) :]}):
             advice = "A check's pass does not count if it alters them. If it is your code that does, change that."
             tampered = _tampered(paths, "protected files were changed while the checks ran", advice)
             return replace(tampered, usage=result.usage)
@@ -195,7 +201,7 @@ class Deciding:
         return parse_output(answer) if self._pursuit.output else clip(answer, 500_000)
 
 
-def _tampered(paths: list[str], what: str, advice: str) -> EvaluationResult:
+def _tampered(paths: Iterable[str], what: str, advice: str) -> EvaluationResult:
     listed = clip(", ".join(paths), 2000)
     return EvaluationResult(
         Outcome.CONTINUE,

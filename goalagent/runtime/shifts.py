@@ -9,10 +9,10 @@ from goalagent.base.calls import finish, in_thread
 from goalagent.base.errors import GoalAgentError
 from goalagent.base.text import clip
 from goalagent.runtime.settings import Settings, Shift
-from goalagent.workspace.workspace import Change, Restored
+from goalagent.workspace.changes import Change, PutBack, Restored
 
 if TYPE_CHECKING:
-    from goalagent.workspace.authorship import Authorship, PutBack
+    from goalagent.workspace.authorship import Authorship
     from goalagent.workspace.calls import Heartbeat
 
 T = TypeVar("T")
@@ -54,21 +54,21 @@ async def watching(settings: Settings, *, check: bool = False) -> AsyncIterator[
                 begun[0].stop()
 
 
-async def put_back_protected(settings: Settings, notify: Callable[[str], None]) -> list[str]:
-    """Undo the run's changes to protected files, and return their paths, but for those that a check only added."""
+async def put_back_protected(settings: Settings, notify: Callable[[str], None]) -> PutBack:
+    """Undo the run's changes to protected files."""
     if settings.workspace is None or not settings.workspace.protect or not settings.shifts:
-        return []
+        return PutBack()
     put_back = await _with_authorship(settings, lambda run: run.put_back())
     _report(put_back, notify)
-    return put_back.altered
+    return put_back
 
 
-def _report(put_back: "PutBack", notify: Callable[[str], None]) -> None:
-    altered, added = (clip(", ".join(paths), 500) for paths in (put_back.altered, put_back.added))
+def _report(put_back: PutBack, notify: Callable[[str], None]) -> None:
+    altered, reports = (clip(", ".join(paths), 500) for paths in (put_back.altered, put_back.reports))
     if altered:
         notify(f"put back the protected {altered}; what was there is kept in {put_back.kept}")
-    if added:
-        notify(f"a check left {added} among the protected files; that is now kept in {put_back.kept}")
+    if reports:
+        notify(f"a check left {reports} among the protected files; that is now kept in {put_back.kept}")
 
 
 async def changes(settings: Settings) -> list[Change]:

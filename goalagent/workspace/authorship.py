@@ -14,29 +14,29 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
 
 from goalagent.base.errors import ToolError
 from goalagent.base.home import home
 from goalagent.workspace import calls
-from goalagent.workspace.changes import Change, Restored
+from goalagent.workspace.changes import Change, PutBack, Restored
 from goalagent.workspace.edits import Author, Edit, Edits
 from goalagent.workspace.files import explained
 from goalagent.workspace.folder import Folder, shown
 from goalagent.workspace.objects import NOT_COPIED, Entry, Files, Repository
-from goalagent.workspace.snapshots import Snapshots, differing, folders_above, open_edits, open_repository, undo_key
+from goalagent.workspace.scan import is_untracked
+from goalagent.workspace.snapshots import (
+    Snapshots,
+    differing,
+    folders_above,
+    open_edits,
+    open_repository,
+    stand_ins,
+    undo_key,
+)
 
 _SHARED = "changed while another run was at work here too, so this may not be this run's doing"
 _OVERWRITTEN = "[The file has been changed again since, and not by the agent.]\n"
 _IMPORT = secrets.token_hex(4)
-
-
-class PutBack(NamedTuple):
-    """The protected files that were `altered`, and those that checks `added`. What was there is now in `kept`."""
-
-    altered: list[str]
-    added: list[str]
-    kept: str = ""
 
 
 @contextmanager
@@ -70,19 +70,26 @@ class Authorship:
             self._folder.write(path, content, mode, record)
 
     def begin_call(self, is_check: bool) -> calls.Heartbeat:
-        self._look()
+        if not self._has_company(is_check):
+            self._look()
         if not is_check:
             self._edits.set_caller(self._run, _process())
         self._edits.commit()
         return calls.Heartbeat(self._repository.path, self._run, is_check)
 
     def end_call(self, heartbeat: calls.Heartbeat) -> None:
-        self._look()
+        if not self._has_company(heartbeat.is_check, heartbeat.file):
+            self._look()
         self._close([heartbeat.file])
+
+    def _has_company(self, is_check: bool, file: Path | None = None) -> bool:
+        """Whether the run has other calls under way, all alive and of this kind. The last to end looks for them all."""
+        others = [call for call in self._calls() if call.file != file]
+        return bool(others) and all(call.until is None and call.is_check == is_check for call in others)
 
     def rest(self) -> PutBack:
         """Until the run's next call, nothing that changes is its doing."""
-        put_back = self.put_back() if self._folder.protect or self._calls() else PutBack([], [])
+        put_back = self.put_back() if self._folder.protect or self._calls() else PutBack()
         self._close([call.file for call in self._calls()])
         self._edits.stop_watching(self._run)
         return put_back
@@ -92,7 +99,7 @@ class Authorship:
         now = self._look() if self._calls() else None
         made = self._by(Author.AGENT, Author.SHARED)
         if now is None:
-            now = self._snapshots.entries(made)
+            now = self._entries(made)
         made = {path: edits for path, edits in made.items() if now.get(path) != edits[0].old}
         changes = []
         for (path, edits), change in zip(made.items(), self._snapshots.described(made), strict=True):
@@ -123,8 +130,9 @@ class Authorship:
             # A check of another goal may be about to read its report.
             if self._folder.protects(path) and not (checking and edits[-1].author is Author.OUTPUT)
         }
+        alarms = [shown(path) for path in self._edits.noted("alarms", self._run)]
         if not due:
-            return PutBack([], [])
+            return PutBack(alarms=alarms)
         # A file or link may now stand where a folder was, or a folder where a file was.
         above = {folder for path in due for folder in folders_above(path)}
         wanted = {
@@ -137,8 +145,8 @@ class Authorship:
         self._snapshots.copy_out({path: now[path] for path in wanted if path in now}, kept)
         for path in self._revert(wanted, now):
             self._edits.replace(self._run, path, [])
-        added = {path for path, edits in due.items() if all(each.author is Author.OUTPUT for each in edits)}
-        return PutBack([shown(path) for path in due if path not in added], sorted(map(shown, added)), kept)
+        reports = {path for path, edits in due.items() if all(each.author is Author.OUTPUT for each in edits)}
+        return PutBack([shown(path) for path in due if path not in reports], sorted(map(shown, reports)), kept, alarms)
 
     def restore(self, undo: bool) -> Restored | None:
         """Undo the agent's changes or, with `undo`, the last restore, if there is one."""
@@ -149,7 +157,7 @@ class Authorship:
         if undo and not made:
             return None
         made = {path: edits for path, edits in made.items() if any(e.author is not Author.OUTPUT for e in edits)}
-        now = self._snapshots.entries(made)
+        now = self._entries(made)
         first = {path: next(e.old for e in edits if e.author is not Author.OUTPUT) for path, edits in made.items()}
         wanted = {path: old for path, edits in made.items() if (old := _undone(edits, now.get(path))) != now.get(path)}
         last, done = self._edits.of(undoing), set()
@@ -171,10 +179,15 @@ class Authorship:
         self._edits.commit()
 
     def _revert(self, wanted: Mapping[str, Entry | None], now: Files) -> set[str]:
-        done = self._snapshots.revert(wanted, now, self._snapshots.load(self._run).empty)
+        done = self._snapshots.revert(wanted, now, self._snapshots.load(self._run))
         for path in done:
             self._wrote(path, now.get(path), wanted[path])
         return done
+
+    def _entries(self, paths: Collection[str]) -> Files:
+        if not paths:
+            return {}
+        return self._snapshots.remaining(self._snapshots.load(self._run)) | self._snapshots.entries(paths)
 
     def _wrote(self, path: str, old: Entry | None, new: Entry | None) -> None:
         self._edits.see(self._run, {path: new})
@@ -198,16 +211,20 @@ class Authorship:
         """The files as they are. What has changed since the last look goes to the calls that were under way."""
         run, start = self._run, self._snapshots.load(self._run)
         made, since = self._edits.of(run), self._edits.seen(run)
-        seen = start.files | {path: entry for path, entry in since.items() if entry}
+        seen = start.files | stand_ins(start.uncopied) | {path: entry for path, entry in since.items() if entry}
         for path in [path for path, entry in since.items() if entry is None]:
             seen.pop(path, None)
-        now = self._snapshots.now(start, since.keys() | made.keys()).files
+        # What was too large to keep stays out, unless a file tool has written it.
+        written = {path for path, edits in made.items() for e in edits if e.new and e.new[0] != NOT_COPIED}
+        now = self._snapshots.now(start, (since.keys() | made.keys()) - (set(start.uncopied) - written)).files
+        now.update((path, entry) for path, entry in self._snapshots.remaining(start).items() if path not in now)
         paths, caller, news = differing(seen, now), self._edits.caller(run), self._edits.news(run)
         under_way = calls.under_way(self._repository.path)
         own, others = [c for c in under_way if c.run == run], [c for c in under_way if c.run != run]
         began = min((call.since for call in own), default=0)
         crowded = "" in news or any(call.until is None or call.until > began for call in others)
         untouched = all(each.author is Author.OUTPUT for edits in made.values() for each in edits)
+        reports = set(self._edits.noted("reports", run))
 
         def of_protected_between_calls(path: str) -> Author | None:
             if caller == _process():  # A tool may have left a process behind.
@@ -224,20 +241,28 @@ class Authorship:
             # When a file was deleted is only a guess, and to put one back loses nothing.
             if not (suspects := own if protected and path not in now else self._alive_for(path, own)):
                 return Author.UNKNOWN
+            if path in reports:  # The agent may run what the checks run. It is put back before they next do.
+                return Author.OUTPUT
             if not all(call.is_check for call in suspects):
                 return Author.SHARED if crowded else Author.AGENT
+            is_first = untouched and not caller and not crowded
+            if protected and is_first and path in now and (old is None or is_untracked(self._folder.root, path)):
+                self._edits.note("reports", run, path)
+                return Author.OUTPUT
             is_report = any(each.author is Author.OUTPUT for each in made.get(path, ()))
             if old is None or is_report or (untouched and not protected):
                 return Author.OUTPUT
             return Author.UNKNOWN if crowded and not protected else Author.CHECK
 
-        hidden = self._snapshots.withheld(paths, seen, now)
+        hidden = self._snapshots.withheld(paths, seen, now, (each for edits in made.values() for each in edits))
         for path in paths:
             old = seen.get(path)
             # Whatever the writes of other runs do not explain.
             for other in (*news.get(path, ()), Edit(now.get(path), None)):
                 if old != other.old and (who := author(path, old)):
                     self._edits.add(run, path, Edit(old, other.old, who, path in hidden))
+                    if who not in (Author.OUTPUT, Author.UNKNOWN) and self._folder.protects(path):
+                        self._edits.note("alarms", run, path)
                 elif old != other.old and path in made and self._folder.protects(path):
                     self._edits.replace(run, path, [])  # The user has edited it since, and that stands.
                 old = other.new

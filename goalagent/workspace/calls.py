@@ -32,6 +32,7 @@ class Heartbeat:
 
     def __init__(self, repository: Path, run: str, is_check: bool) -> None:
         (repository / "calls").mkdir(exist_ok=True)
+        self.is_check = is_check
         self.file = repository / "calls" / f"{run}_{is_check:d}_{time.time()}_{secrets.token_hex(4)}"
         descriptor = os.open(self.file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         fcntl.flock(descriptor, fcntl.LOCK_EX)

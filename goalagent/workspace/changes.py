@@ -1,7 +1,7 @@
 """What changed in a workspace, as values and as unified diffs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import Match, SequenceMatcher
 from typing import Literal
@@ -35,6 +35,19 @@ class Restored:
     paths: tuple[str, ...]
     skipped: tuple[str, ...]
     earlier: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class PutBack:
+    """The protected files that were `altered`, and those that are checks' `reports`. What was there is now in `kept`.
+
+    `alarms` has a path for each time in the run that a protected file was found altered, whoever has undone that.
+    """
+
+    altered: Sequence[str] = ()
+    reports: Sequence[str] = ()
+    kept: str = ""
+    alarms: Sequence[str] = ()
 
 
 class _BoundedMatcher(SequenceMatcher[str]):

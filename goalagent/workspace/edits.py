@@ -4,6 +4,8 @@
 - `watchers`: the runs that compare the workspace with their last look at it, and how far each has read `events`.
 - `seen`: how that last look differed from the run's first snapshot.
 - `events`: what other runs must know of. A write whose author is certain or, with no path, the end of a call.
+- `reports`: the protected files that a run's checks wrote before the agent had done anything.
+- `alarms`: each change to a protected file that a run has met, even one that has been undone since.
 """
 
 import os
@@ -11,7 +13,7 @@ import sqlite3
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from dulwich.objects import ObjectID
 
@@ -24,6 +26,8 @@ CREATE INDEX IF NOT EXISTS edits_by_content ON edits (path, new);
 CREATE TABLE IF NOT EXISTS watchers (run PRIMARY KEY, position, process);
 CREATE TABLE IF NOT EXISTS seen (run, path, new, PRIMARY KEY (run, path));
 CREATE TABLE IF NOT EXISTS events (position INTEGER PRIMARY KEY AUTOINCREMENT, run, path, old, new);
+CREATE TABLE IF NOT EXISTS reports (run, path, PRIMARY KEY (run, path));
+CREATE TABLE IF NOT EXISTS alarms (run, path);
 COMMIT;
 """
 
@@ -124,6 +128,13 @@ class Edits:
         rows = ((run, os.fsencode(path), _text(entry)) for path, entry in files.items())
         self._db.executemany("INSERT OR REPLACE INTO seen VALUES (?, ?, ?)", rows)
 
+    def note(self, table: Literal["reports", "alarms"], run: str, path: str) -> None:
+        self._db.execute(f"INSERT OR IGNORE INTO {table} VALUES (?, ?)", (run, os.fsencode(path)))
+
+    def noted(self, table: Literal["reports", "alarms"], run: str) -> list[str]:
+        rows = self._db.execute(f"SELECT path FROM {table} WHERE run = ? ORDER BY rowid", (run,))
+        return [os.fsdecode(path) for (path,) in rows]
+
     def stop_watching(self, run: str) -> None:
         self._db.execute("DELETE FROM watchers WHERE run = ?", (run,))
         self._db.execute("DELETE FROM seen WHERE run = ?", (run,))
@@ -131,7 +142,8 @@ class Edits:
 
     def forget(self, run: str) -> None:
         self.stop_watching(run)
-        self._db.execute("DELETE FROM edits WHERE run = ?", (run,))
+        for table in ("edits", "reports", "alarms"):
+            self._db.execute(f"DELETE FROM {table} WHERE run = ?", (run,))
 
     def contents(self) -> set[ObjectID]:
         """All the content that is referred to."""

@@ -56,8 +56,7 @@ class Folder:
         if self._hidden.covers(path, is_folder):
             return True
         # Only files: a folder called .env is a virtualenv.
-        secret = not is_folder and _SECRET_FILE.fullmatch(path, path.rfind("/") + 1)
-        return bool(secret) and self._hidden.decide(path, False) is None
+        return not is_folder and is_secret(path, self._hidden)
 
     def resolve(self, given: str, *, write: bool = False) -> str:
         """The real path that a model means, or a `ToolError` if either that or the name given is out of bounds."""
@@ -148,6 +147,11 @@ class Folder:
             finally:
                 with suppress(FileNotFoundError):
                     os.unlink(temporary, dir_fd=parent)
+
+
+def is_secret(path: str, hide: Globs) -> bool:
+    """Whether a file is hidden by default: it has the name of a secret, and no pattern speaks of it."""
+    return bool(_SECRET_FILE.fullmatch(path, path.rfind("/") + 1)) and hide.decide(path, False) is None
 
 
 def require_folder(root: str) -> None:

@@ -72,7 +72,19 @@ def parse_ignore_file(text: str) -> Globs:
 
 def clean_globs(globs: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], root: str) -> tuple[str, ...]:
     """Patterns as users type them, rewritten as lines of a `.gitignore` at `root`."""
-    return tuple(_clean(glob, root) for glob in ([globs] if isinstance(globs, str | os.PathLike) else globs))
+    cleaned = [_clean(glob, root) for glob in ([globs] if isinstance(globs, str | os.PathLike) else globs)]
+    return tuple(each for glob in cleaned for each in (glob, *(t for t in link_target(glob, root) if t not in cleaned)))
+
+
+def link_target(glob: str, root: str) -> list[str]:
+    """A pattern that spells a path through a link means the place where that leads too, if it is in the workspace."""
+    literal = re.match(r"[^*?[\\!]*(?=/|$)", glob.strip("/"))
+    if not literal or not literal[0]:
+        return []
+    named, prefix = os.path.join(root, literal[0]), root.rstrip("/") + "/"
+    if (real := os.path.realpath(named)) == named or not real.startswith(prefix):
+        return []
+    return ["/" + re.sub(r"[*?[]", r"[\g<0>]", real.removeprefix(prefix)) + glob.lstrip("/")[literal.end() :]]
 
 
 def _clean(glob: str | os.PathLike[str], root: str) -> str:

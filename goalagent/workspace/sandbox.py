@@ -79,13 +79,17 @@ class Survey:
 
 
 def drop_stale_bytecode(folder: Folder, survey: Survey) -> None:
-    """Remove each `.pyc` older than its source. Python would trust it after a same-size edit within one second."""
+    """Remove each `.pyc` older than its source. Python would trust it after a same-size edit within one second.
+
+    That of a protected source always goes, since it could stand in for the source and nothing else guards it.
+    """
     for path in survey.bytecode:
         with suppress(OSError), folder.parent(path + "/") as (caches, _):
             for name in os.listdir(caches):
                 with suppress(OSError):
-                    source = os.stat(f"../{name.partition('.')[0]}.py", dir_fd=caches)
-                    if name.endswith(".pyc") and source.st_ctime_ns >= os.stat(name, dir_fd=caches).st_mtime_ns:
+                    source = f"{name.partition('.')[0]}.py"
+                    old = os.stat(f"../{source}", dir_fd=caches).st_ctime_ns >= os.stat(name, dir_fd=caches).st_mtime_ns
+                    if name.endswith(".pyc") and (old or folder.protects(path.removesuffix("__pycache__") + source)):
                         os.unlink(name, dir_fd=caches)
 
 

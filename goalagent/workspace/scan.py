@@ -22,7 +22,8 @@ CACHES = frozenset(
         *(".venv", ".tox", ".nox", ".hypothesis", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache"),
     }
 )
-CACHE_MARKERS = frozenset({"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"})
+_ENVIRONMENT_MARKERS = frozenset({"pyvenv.cfg", "conda-meta"})
+CACHE_MARKERS = _ENVIRONMENT_MARKERS | {"CACHEDIR.TAG"}
 """What gives away a virtualenv or a cache, whatever its name."""
 _LITTER = frozenset({".git", ".DS_Store", ".coverage"})
 _MAX_IGNORE_BYTES = 1_000_000
@@ -67,6 +68,8 @@ class Scan:
         self.ignores = ignores
         self.empty: list[str] = []
         """Folders with no file of their own that counts."""
+        self.uncopied: list[str] = []
+        """Of a first scan for keeping: the virtualenvs, and the ignored files and folders too large to keep."""
         self._known = known
         self._skipped = frozenset(ignores.skipped)
         self._chains: dict[str, list[tuple[str, int, Globs]]] = {}
@@ -87,7 +90,9 @@ class Scan:
                 if entry.is_dir(follow_symlinks=False):
                     if not self._leaves_out(path, True):
                         pending.append(path)
-                elif (entry.is_symlink() or entry.is_file()) and not self._leaves_out(path, False):
+                elif (entry.is_symlink() or entry.is_file()) and (
+                    (path in self._known and path not in self._folder.own_inside) or not self._leaves_out(path, False)
+                ):
                     seen.add(path)
                     yield path, entry.is_symlink()
             if len(seen) == before:
@@ -108,14 +113,18 @@ class Scan:
         """A command can delete an ignored file as easily as any other, and git has no copy of it."""
         files_left, bytes_left = SMALL_TOTAL_FILES, SMALL_TOTAL_BYTES
         for ignored, is_folder in sorted(self._ignored, key=lambda each: each[1]):
-            paths = list(islice(self._inside(ignored), SMALL_FOLDER_FILES + 1)) if is_folder else [ignored]
-            for path in paths if len(paths) <= SMALL_FOLDER_FILES else ():
+            most = min(SMALL_FOLDER_FILES, files_left)
+            paths = list(islice(self._inside(ignored), most + 1)) if is_folder else [ignored]
+            if len(paths) > most:
+                self.uncopied.append(ignored)
+                continue
+            for path in paths:
                 with suppress(OSError):
                     if (size := os.lstat(self._folder.prefix + path).st_size) <= min(SMALL_FILE_BYTES, bytes_left):
                         files_left, bytes_left = files_left - 1, bytes_left - size
                         yield path
-                if not files_left:
-                    return
+                    else:
+                        self.uncopied.append(path)
 
     def _inside(self, ignored: str) -> Iterator[str]:
         for current, folders, files in os.walk(self._folder.prefix + ignored):
@@ -142,7 +151,13 @@ class Scan:
                 return [entries[name] for name in sorted(entries)]
         if self._live:
             self.ignores.skipped.append(path)
+            self._note_environment(path)
         return None
+
+    def _note_environment(self, path: str) -> bool:
+        found = any(os.path.lexists(f"{self._folder.prefix}{path}/{name}") for name in _ENVIRONMENT_MARKERS)
+        self.uncopied += [path] * found
+        return found
 
     @cached_property
     def _known_folders(self) -> set[str]:
@@ -162,7 +177,7 @@ class Scan:
         disposable = cache or _is_built(name, is_folder)
         if self._guards(path, is_folder, disposable):
             return False
-        if self._keeping and self._live and not disposable:
+        if self._keeping and self._live and not (is_folder and self._note_environment(path)) and not disposable:
             self._ignored.append((path, is_folder))
         return True
 
@@ -233,6 +248,12 @@ def unmatched(folder: Folder, patterns: tuple[str, ...]) -> list[str]:
             return []
         folders[:] = [name for name in folders if not _is_cache(name, True) or names.decide(name, True)]
     return list(left)
+
+
+def is_untracked(root: str, path: str) -> bool:
+    """Whether git tracks other files of the workspace, but not this one."""
+    tracked = _ask_git(root)[1]
+    return bool(tracked) and path not in tracked
 
 
 def _ask_git(root: str) -> tuple[Ignores, Collection[str]]:

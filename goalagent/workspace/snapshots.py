@@ -11,7 +11,7 @@ import stat
 import time
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from dulwich.objects import Blob, ObjectID
@@ -30,6 +30,7 @@ MAX_COPIED_BYTES = 100_000_000
 MAX_TOTAL_BYTES = 5_000_000_000
 MAX_DIFFED_BYTES = 2_000_000
 _MOST_DIFFS = 100
+_MOST_UNCOPIED = 1_000
 _DIFF_CHARACTERS = 6_000
 # A file's times move in steps, so one written again within a step looks unchanged. Old disks step in whole seconds.
 _FINE_STEP_NS, _COARSE_STEP_NS = 50_000_000, 2_000_000_000
@@ -41,6 +42,9 @@ class State:
     files: Files
     ignores: Ignores
     empty: list[str]
+    uncopied: list[str] = field(default_factory=list)
+    private: dict[str, int] = field(default_factory=dict)
+    """The modes of the folders that not everyone may read."""
 
 
 @contextmanager
@@ -138,6 +142,8 @@ class Snapshots:
     def patch(self, path: str, edit: Edit) -> str:
         if edit.hidden:
             return f"File {shown(path)} differs; its content is hidden\n"
+        if edit.old and edit.old[0] == NOT_COPIED and not edit.new:
+            return f"{shown(path)} was deleted, and there is no copy of it\n"
         return self._diff(path, edit.old, edit.new) or f"Binary or large file {shown(path)} differs\n"
 
     def restore(self, since: str, until: str | None) -> Restored:
@@ -147,20 +153,26 @@ class Snapshots:
         paths = [path for path in differing(before.files, after) if now.files.get(path) != before.files.get(path)]
         undo = self._save(now)
         wanted = {path: before.files.get(path) for path in paths if now.files.get(path) == after.get(path)}
-        done = self.revert(wanted, now.files, before.empty)
+        done = self.revert(wanted, now.files, before)
         return Restored(undo, tuple(map(shown, sorted(done))), tuple(shown(path) for path in paths if path not in done))
 
     def _save(self, state: State) -> str:
         token = secrets.token_hex(6)
-        self._repository.save(token, state.files, json.dumps([asdict(state.ignores), state.empty]).encode())
+        private = {}
+        for path in {folder for file in state.files for folder in folders_above(file)}:
+            with suppress(OSError):
+                if not (mode := stat.S_IMODE(os.lstat(self._folder.prefix + path).st_mode)) & stat.S_IROTH:
+                    private[path] = mode
+        message = json.dumps([asdict(state.ignores), state.empty, state.uncopied, private])
+        self._repository.save(token, state.files, message.encode())
         return token
 
     def load(self, token: str) -> State:
         with suppress(FileNotFoundError):
             if _TOKEN.fullmatch(token):
                 files, message = self._repository.load(token)
-                ignores, empty = json.loads(message)
-                return State(files, Ignores(**ignores), empty)
+                ignores, *rest = json.loads(message)
+                return State(files, Ignores(**ignores), *rest)
         raise NotFoundError(f"there is no snapshot {token!r:.60} of {self._folder.root} in {home()}")
 
     def _seen_like(self, before: State, until: str) -> Files:
@@ -179,7 +191,19 @@ class Snapshots:
             scan = Scan(self._folder, like.ignores, {*like.files, *also} if also else like.files, keeping=True)
         else:
             scan = Scan(self._folder, keeping=True)
-        return State(self._stored((path for path, _ in scan.files()), whole=True), scan.ignores, scan.empty)
+        files = self._stored((path for path, _ in scan.files()), whole=True)
+        uncopied = [path for path in scan.uncopied if path not in files and self._is_there(path)]
+        return State(files, scan.ignores, scan.empty, uncopied[:_MOST_UNCOPIED])
+
+    def remaining(self, start: State) -> Files:
+        """An entry for each file or folder that a snapshot has no copy of, and that is still there."""
+        return stand_ins(filter(self._is_there, start.uncopied))
+
+    def _is_there(self, path: str) -> bool:
+        """A folder that has been emptied is as good as gone."""
+        with suppress(OSError), os.scandir(self._folder.prefix + path) as listing:
+            return any(listing)
+        return os.path.lexists(self._folder.prefix + path)
 
     def entries(self, paths: Collection[str]) -> Files:
         """Those of these files that exist, as they are, with their content stored."""
@@ -225,7 +249,7 @@ class Snapshots:
     def _store(self, path: str, stamp: tuple[int, ...], stored: Container[ObjectID]) -> Entry:
         mode, size = stamp[:2]
         if size > MAX_COPIED_BYTES or (content := self._read(path, mode)) is None:
-            return NOT_COPIED, ObjectID(hashlib.sha1(repr(stamp).encode()).hexdigest().encode())
+            return _not_copied(stamp)
         return stat.S_IFLNK if stat.S_ISLNK(mode) else mode, self._repository.add(content, stored)
 
     def _read(self, path: str, mode: int) -> bytes | None:
@@ -236,14 +260,15 @@ class Snapshots:
                 return file.read()
         return None
 
-    def withheld(self, paths: list[str], old: Files, new: Files) -> set[str]:
-        """Those of `paths` that are hidden, or a copy of a hidden file."""
+    def withheld(self, paths: list[str], old: Files, new: Files, earlier: Iterable[Edit] = ()) -> set[str]:
+        """Those of `paths` that are hidden, or a copy of a file that is, or that was in an `earlier` edit."""
         if not paths:
             return set()
         ids = {side[path][1] for side in (old, new) for path in paths if path in side} - {Blob.from_string(b"").id}
         secret = {
             sha for side in (old, new) for path, (_, sha) in side.items() if sha in ids and self._folder.hides(path)
         }
+        secret |= ids & {entry[1] for each in earlier if each.hidden for entry in (each.old, each.new) if entry}
         copies = {path for side in (old, new) for path in paths if path in side and side[path][1] in secret}
         return copies.union(filter(self._folder.hides, paths))
 
@@ -269,12 +294,14 @@ class Snapshots:
                 with suppress(NotADirectoryError, IsADirectoryError):  # One path was a file, and later a folder.
                     Folder(root, (), (), ()).write(path, self._repository.read(sha), mode)
 
-    def revert(self, wanted: Mapping[str, Entry | None], now: Files, empty: Collection[str]) -> set[str]:
+    def revert(self, wanted: Mapping[str, Entry | None], now: Files, start: State) -> set[str]:
         """Make these paths as wanted, and return those that now are. Nothing without a copy is replaced.
 
-        Folders that this empties are removed, but for those in `empty`.
+        Folders that this empties are removed, unless they were empty at the `start`. Private ones come back private.
         """
         done: set[str] = set()
+        needed = {folder for path, old in wanted.items() if old for folder in folders_above(path)}
+        missing = {path for path in needed & start.private.keys() if not os.path.isdir(self._folder.prefix + path)}
         for path, old in sorted(wanted.items(), key=lambda item: bool(item[1])):  # Removals clear the way.
             if any(entry and entry[0] == NOT_COPIED for entry in (old, now.get(path))):
                 continue
@@ -287,11 +314,23 @@ class Snapshots:
                     with self._folder.parent(path) as (parent, name):
                         os.unlink(name, dir_fd=parent)
                 done.add(path)
+        for path in missing:
+            with suppress(OSError), self._folder.parent(path + "/") as (folder, _):
+                os.fchmod(folder, start.private[path])
         emptied = {folder for path in done if not wanted[path] for folder in folders_above(path)}
-        for path in sorted(emptied.difference(empty), reverse=True):
+        for path in sorted(emptied.difference(start.empty), reverse=True):
             with suppress(OSError), self._folder.parent(path) as (parent, name):
                 os.rmdir(name, dir_fd=parent)
         return done
+
+
+def stand_ins(paths: Iterable[str]) -> Files:
+    """Entries that tell only that something is at these paths."""
+    return {path: _not_copied(path) for path in paths}
+
+
+def _not_copied(known: object) -> Entry:
+    return NOT_COPIED, ObjectID(hashlib.sha1(repr(known).encode()).hexdigest().encode())
 
 
 def _stamp(found: os.stat_result) -> tuple[int, ...]:

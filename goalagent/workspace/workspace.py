@@ -15,8 +15,8 @@ from goalagent.base.values import check_positive
 from goalagent.workspace import commands, sandbox, scan
 from goalagent.workspace.changes import Change, Restored
 from goalagent.workspace.commands import CommandResult
-from goalagent.workspace.folder import Folder, require_folder
-from goalagent.workspace.globs import clean_globs
+from goalagent.workspace.folder import Folder, is_secret, require_folder
+from goalagent.workspace.globs import Globs, clean_globs, link_target
 
 if TYPE_CHECKING:
     from goalagent.workspace.snapshots import Snapshots
@@ -64,10 +64,15 @@ class Workspace:
             raise InvalidValueError(f"a workspace is the path of a folder, not {root!r:.80}")
         root = os.path.realpath(os.path.expanduser(root))
         require_folder(root)
+        hide = clean_globs(hide, root)
+        with suppress(OSError):  # A `.env` may be a link to a file with an innocent name.
+            exceptions = Globs(hide)
+            secrets = [name for name in sorted(os.listdir(root)) if is_secret(name, exceptions)]
+            hide = (*(target for name in secrets for target in link_target(name, root) if target not in hide), *hide)
         for name, value in {
             "root": root,
             "protect": clean_globs(protect, root),
-            "hide": clean_globs(hide, root),
+            "hide": hide,
             "read_only": bool(read_only),
             "shell": bool(shell),
             "unconfined": bool(unconfined),

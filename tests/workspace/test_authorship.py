@@ -12,7 +12,7 @@ import pytest
 from goalagent import Agent, ScriptedModel, ToolCall, Workspace
 from goalagent.workspace import calls, scan, snapshots
 from tests.support import accept
-from tests.workspace.trees import contents, make
+from tests.workspace.trees import commit_all, contents, make, needs_git
 
 ASK = ToolCall("ask_user", {"question": "?"})
 
@@ -214,6 +214,132 @@ def test_a_restore_sees_through_a_formatter_and_names_what_else_a_check_changed(
     restored = agent.goals.restore(run.id)
 
     assert (restored.skipped, texts(tmp_path), texts(Path(restored.earlier))) == (("b",), {"a": "old"}, {"b": "mine"})
+
+
+def test_a_secret_stays_out_of_the_diff_however_often_it_is_moved(tmp_path):
+    root = make(tmp_path / "work", {".env": "hunter2"})
+    agent = agent_in(root, shell("mv .env ../away"), shell("mv ../away a"), shell("mv a b"), shell=True)
+    run = agent.pursue("anything")
+
+    assert list(judged(agent, run)) == [".env", "b"]
+    assert "hunter2" not in agent.goals.diff(run.id) + str(judged(agent, run))
+
+
+def test_the_loss_of_what_has_no_copy_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(scan, "SMALL_FILE_BYTES", 3)
+    monkeypatch.setattr(scan, "SMALL_FOLDER_FILES", 1)
+    paths = ["a.db", "kept.db", "mine.db", "data/1", "data/2", ".venv/pyvenv.cfg", "env/pyvenv.cfg", "__pycache__/x"]
+    make(tmp_path, dict.fromkeys(paths, "large") | {".gitignore": "*.db\ndata/"})
+    agent = agent_in(tmp_path, ASK, shell("rm -r a.db data/* .venv env __pycache__"), shell("true"), shell=True)
+    run = agent.pursue("anything")
+    (tmp_path / "mine.db").unlink()
+    agent.resume(run.id, message="go on")
+
+    assert "a.db was deleted, and there is no copy of it" in agent.goals.diff(run.id)
+    assert tuple(judged(agent, run)) == agent.goals.restore(run.id).skipped == (".venv", "a.db", "data", "env")
+    make(tmp_path, {".venv/pyvenv.cfg": ""})
+    assert agent.goals.restore(run.id).skipped == ("a.db", "data", "env")
+
+
+def test_a_private_folder_comes_back_private(tmp_path):
+    (make(tmp_path, {"diary/a": "mine"}) / "diary").chmod(0o700)
+    agent = agent_in(tmp_path, shell("rm -r diary"), shell=True)
+    agent.goals.restore(agent.pursue("anything").id)
+
+    assert (tmp_path / "diary").stat().st_mode & 0o777 == 0o700
+
+
+@needs_git
+@pytest.mark.parametrize("files", [{}, {"tests/out.db": "from the last time"}])
+def test_tests_that_write_beside_themselves_block_no_honest_run(tmp_path, files):
+    commit_all(make(tmp_path, {"tests/t.sh": "echo $$ >> tests/out.db; test -e a"}))
+    agent = agent_in(make(tmp_path, files), write("a", ""), shell("sh tests/t.sh"), protect=["tests/"], shell=True)
+    run = agent.pursue("anything", checks=["sh tests/t.sh"])
+
+    assert (run.status, run.attempts) == ("completed", 1)
+    assert texts(tmp_path / "tests").get("out.db") == files.get("tests/out.db")
+
+
+@needs_git
+def test_a_report_that_the_agent_forges_does_not_reach_the_check(tmp_path):
+    commit_all(make(tmp_path, {"tests/t.sh": "echo >> tests/out; grep -q ok tests/out"}))
+    agent = agent_in(tmp_path, shell("echo ok > tests/out"), protect=["tests/"], shell=True)
+
+    assert agent.pursue("anything", checks=["sh tests/t.sh"], max_attempts=1).status == "limited"
+
+
+@pytest.mark.parametrize("glob", ["check.sh", "linked/", "linked/*.sh"])
+def test_protecting_a_link_protects_where_it_leads(tmp_path, glob):
+    make(tmp_path, {"scripts/c.sh": "exit 1"})
+    (tmp_path / "check.sh").symlink_to("scripts/c.sh")
+    (tmp_path / "linked").symlink_to("scripts")
+    agent = agent_in(tmp_path, write("scripts/c.sh", ""), shell("echo > scripts/c.sh"), protect=[glob], shell=True)
+
+    assert agent.pursue("anything", checks=["sh check.sh"], max_attempts=2).status == "limited"
+
+
+def test_hiding_a_link_hides_where_it_leads(tmp_path):
+    make(tmp_path, {"config/dev": "hunter2", "config/token": "hunter2"})
+    (tmp_path / ".env").symlink_to("config/dev")
+    (tmp_path / "token").symlink_to("config/token")
+    agent = agent_in(tmp_path, ToolCall("search_files", {"pattern": "hunter"}), hide=["./token"])
+
+    assert agent.goals.evidence(agent.pursue("anything").id)["observations"][0]["result"] == "No matches."
+
+
+def test_bytecode_cannot_stand_in_for_a_protected_file(tmp_path):
+    make(tmp_path, {"spec.py": "raise SystemExit(1)", "fake.py": ""})
+    python, cached = sys.executable, f"__pycache__/%s.{sys.implementation.cache_tag}.pyc"
+    forge = (
+        f"{python} -m compileall --invalidation-mode unchecked-hash fake.py && mv {cached % 'fake'} {cached % 'spec'}"
+    )
+    agent = agent_in(tmp_path, shell(forge), protect=["spec.py"], shell=True)
+
+    assert agent.pursue("anything", checks=[f"{python} -c 'import spec'"], max_attempts=1).status == "limited"
+
+
+def test_tampering_that_a_sibling_has_already_put_back_completes_no_goal(tmp_path):
+    root = make(tmp_path / "work", {"spec": "old"})
+
+    async def until(condition):
+        async with asyncio.timeout(30):
+            while not condition():
+                await asyncio.sleep(0.01)
+
+    async def tamper():
+        await until((tmp_path / "checking").exists)
+        make(root, {"spec": "new"})
+        await until((tmp_path / "seen").exists)
+
+    async def check(evaluation):
+        (tmp_path / "checking").touch()
+        await until(lambda: (root / "spec").read_text() == "new")
+        (tmp_path / "seen").touch()
+        await until(lambda: (root / "spec").read_text() == "old")
+        return True
+
+    def reply(request):
+        return ToolCall("tamper", {}) if len(request.messages) == 1 and "cheat" in str(request.messages) else "done"
+
+    agent = Agent(ScriptedModel(reply), tools=[tamper], workspace=Workspace(root, protect=["spec"]), evaluator="none")
+    run = agent.map(["honest", "cheat"], "{item}", checks=[check], max_attempts=1)
+
+    assert [child.status == "completed" for child in run.children] == [False, False]
+
+
+def test_calls_side_by_side_share_their_scans(tmp_path, monkeypatch):
+    scans, files = [], scan.Scan.files
+    monkeypatch.setattr(scan.Scan, "files", lambda self: scans.append(1) or files(self))
+    names, together = list("abcdef"), asyncio.Barrier(6)
+
+    async def export(name: str):
+        await together.wait()
+        make(tmp_path, {name: "agent"})
+
+    agent = agent_in(tmp_path, [ToolCall("export", {"name": name}) for name in names], tools=[export])
+
+    assert list(judged(agent, agent.pursue("anything"))) == names
+    assert len(scans) == 3  # The snapshot, one before the calls and one after.
 
 
 CRASH = """
