@@ -11,6 +11,7 @@ def command(**values):
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, Self, TypeVar, cast
 
 import click
@@ -19,16 +20,19 @@ from goalagent.agent.builtin import workspace_tools
 from goalagent.agent.session import OutsideWorker, Session
 from goalagent.agent.tool import Tool
 from goalagent.base.errors import InvalidValueError
+from goalagent.base.values import Json
 from goalagent.cli.agents_file import Team, read_team
 from goalagent.cli.inputs import STDIN, read_schema, read_text
 from goalagent.cli.project import with_project
 from goalagent.cli.quantities import Count, Dollars, ParamType, Rates, Seconds
+from goalagent.cli.rehearsal import rehearse
 from goalagent.cli.stores import open_store, store_option
 from goalagent.goal.checks import JUnitCheck
 from goalagent.models.model import Price
 from goalagent.models.specs import resolve_model, split_spec
 from goalagent.orchestration.spawner import DELEGATE, Spawner
-from goalagent.runtime.agent import Agent, GoalOptions
+from goalagent.runtime.agent import Agent
+from goalagent.runtime.planning import GoalOptions
 from goalagent.runtime.crew import NO_JUDGE
 from goalagent.runtime.goals import Goals
 from goalagent.runtime.settings import DEFAULT_MAX_COST, DEFAULT_MAX_TOKENS, Recipe
@@ -142,13 +146,26 @@ class RunOptions:
     notes: tuple[str, ...] = ()
     default_budget: bool = True
     """The user set no token or dollar limit, so one from the project must not displace the other's default."""
+    schema: Json = None
+    """What the file `output_schema` holds."""
 
     @classmethod
     def gather(cls, values: Mapping[str, Any]) -> Self:
         """From the values of any of these options, and the workspace's `[tool.goalagent]`. Others are passed over."""
         given = {each.name: values.get(each.name, each.default) for each in fields(cls)}
         given["default_budget"] = given["max_tokens"] is None and given["max_cost"] is None
-        return cls(**(given if given["no_project"] else with_project(given)))
+        return cls(**(given if given["no_project"] else with_project(given)))._with_inputs()
+
+    def _with_inputs(self) -> Self:
+        """With the task and the schema read from their files, since standard input can be read only once."""
+        if self.task is not None and self.task_file is not None:
+            raise InvalidValueError("give --task or --task-file, not both")
+        source = STDIN if self.task == STDIN else self.task_file
+        task = self.task if source is None else read_text(source)
+        if source is not None and not (task or "").strip():
+            raise InvalidValueError(f"the task in {'standard input' if source == STDIN else source} is blank")
+        schema = None if self.output_schema is None else read_schema(self.output_schema)
+        return replace(self, task=task, schema=schema)
 
     def open_judge(self) -> AbstractContextManager[Agent]:
         """An agent that only decides on others' work, and so needs no model but its judge."""
@@ -158,8 +175,11 @@ class RunOptions:
         return replace(bare, model=self.judge or self.model).open_agent()
 
     @contextmanager
-    def open_agent(self, worker: OutsideWorker | None = None) -> Iterator[Agent]:
-        """The agent, with its store and any MCP servers open."""
+    def open_agent(self, worker: OutsideWorker | None = None, *, condition: str | None = None) -> Iterator[Agent]:
+        """The agent, with its store and any MCP servers open.
+
+        What is wrong with it, or with a goal of this `condition`, is found before any local model is loaded.
+        """
         workspace = Workspace(
             "." if self.workspace is None else self.workspace,
             self.protect,
@@ -177,15 +197,15 @@ class RunOptions:
         with open_store(self.store) as store, open_tools(self.mcp, workspace) as tools:
             names = {DELEGATE, *(tool.name for tool in (*tools, *workspace_tools(workspace)))}
             team = Team() if self.agents is None else read_team(self.agents, names)
-            yield Agent(
-                self.model and _normal(self.model),
+            model = self.model and _normal(self.model)
+            judge = self.judge if self.judge is None or self._unjudged else _normal(self.judge)
+            build = partial(
+                Agent,
                 tools=tools,
-                evaluator=self.judge if self.judge is None or self._unjudged else _normal(self.judge),
                 instructions=self.instructions or "",
                 store=store,
                 workspace=workspace,
                 spawner=Spawner(**limits),
-                agents=team.agents,
                 hand_on=team.hand_on,
                 worker=worker,
                 approve=self.approve,
@@ -193,6 +213,8 @@ class RunOptions:
                 prices=self.prices(),
                 context_window=self.context_window,
             )
+            rehearse(build, model, judge, team.agents, condition, self.goal)
+            yield build(model, evaluator=judge, agents=team.agents)
 
     @property
     def _unjudged(self) -> bool:
@@ -207,24 +229,18 @@ class RunOptions:
         return _normal(spec) if spec else resolve_model(None).name
 
     def goal(self, agent: Agent) -> GoalOptions:
-        """The keyword arguments for `agent.pursue`. This reads the task's file or standard input, so call it once."""
+        """The keyword arguments for `agent.pursue`."""
         if self._unjudged and not (self.check or self.junit):
             raise InvalidValueError("--judge none needs a --check, or nothing could prove the condition")
-        if self.task is not None and self.task_file is not None:
-            raise InvalidValueError("give --task or --task-file, not both")
-        source = STDIN if self.task == STDIN else self.task_file
-        task = self.task if source is None else read_text(source)
-        if source is not None and not (task or "").strip():
-            raise InvalidValueError(f"the task in {'standard input' if source == STDIN else source} is blank")
         max_tokens, max_cost = self.max_tokens, self.max_cost
         if self.default_budget and (max_tokens or max_cost):
             priced = has_prices(agent)
             max_tokens, max_cost = max_tokens or DEFAULT_MAX_TOKENS, max_cost or (DEFAULT_MAX_COST if priced else None)
         options = _given(
-            task=task,
+            task=self.task,
             checks=[*self.check, *(JUnitCheck(*each) for each in self.junit)],
             check_timeout=self.check_timeout,
-            output_type=None if self.output_schema is None else read_schema(self.output_schema),
+            output_type=self.schema,
             id=self.id,
             after=self.after,
             max_tokens=max_tokens,

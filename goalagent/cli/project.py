@@ -50,7 +50,7 @@ _DEFAULT_LIMITS = {
     "concurrency": Settings().concurrency,
 }
 _ADDED_TO = ("protect", "hide", "approve")
-_NOT_OPTIONS = ("notes", "default_budget")
+_NOT_OPTIONS = ("notes", "default_budget", "schema")
 
 
 def with_project(given: Mapping[str, Any]) -> dict[str, Any]:

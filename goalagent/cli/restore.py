@@ -41,7 +41,7 @@ def _lines(restored: Restored) -> Iterator[Line]:
     yield line(f"Restored {count(len(paths), 'file')}:" if paths else "Nothing was restored.")
     yield from (line(one_line(path, 4096), lead="  ", wrap=False) for path in paths)
     if skipped:
-        why = "edited since, perhaps not the run's work, too large or not writable"
+        why = "edited since, perhaps not the run's work, without a copy, or not writable"
         yield line((f"Left {count(len(skipped), 'file')} alone ({why}):", "yellow"))
     yield from (line(one_line(path, 4096), lead="  ", wrap=False) for path in skipped)
     if restored.earlier:

@@ -34,11 +34,14 @@ def command(
 
     Exit status: 0 completed; 1 failed, cancelled or an error; 2 wrong call; 3 blocked or paused; 4 limited; 130 Ctrl-C.
     """
+    inputs = (values[name] for name in ("task", "task_file", "output_schema", "agents"))
+    if [condition, condition_file, *inputs].count(STDIN) > 1:
+        raise click.UsageError("only one thing can be read from standard input")
+    condition = check_condition(_read_condition(condition, condition_file))
     options = RunOptions.gather(values)
     if detach and (options.mcp or options.worker):
         raise click.UsageError("workers cannot start MCP servers or a --worker command: leave out --detach")
-    condition = check_condition(_read_condition(condition, condition_file, options))
-    with options.open_agent() as agent:
+    with options.open_agent(condition=condition) as agent:
         watcher = Watcher(agent.goals, options.store, as_json=as_json)
         goal = options.goal(agent)
         if detach:
@@ -47,10 +50,8 @@ def command(
         context.exit(watcher.report(lambda: watcher.see_through(agent, pursue, options.notes)))
 
 
-def _read_condition(typed: str | None, file: str | None, options: RunOptions) -> str:
+def _read_condition(typed: str | None, file: str | None) -> str:
     if (typed is None) == (file is None):
         raise click.UsageError('give one condition, as in goalagent run "the tests pass", or with --condition-file')
-    if [typed, file, options.task, options.task_file, options.output_schema, options.agents].count(STDIN) > 1:
-        raise click.UsageError("only one thing can be read from standard input")
     source = STDIN if typed == STDIN else file
     return typed or "" if source is None else read_text(source)
