@@ -30,7 +30,7 @@ class Loop:
         self._model = model
         self._job, self._journal, self._talk = assignment, assignment.journal, assignment.journal.talk
         self._turns_left = assignment.request.remaining.turns
-        self._survey: str | None = None
+        self._watch = StallWatch(assignment)
 
     async def run(self) -> WorkResult | Park:
         job, journal, talk = self._job, self._journal, self._talk
@@ -41,16 +41,12 @@ class Loop:
             if talk.calls and (park := await Turn(job, resumed=resumed).finish()):
                 return park
             resumed = False
-            while talk.heard:
-                journal.add(Told(prompt("user_message", text=talk.heard[0]), "user"))
-            if talk.answer is not None:
-                if not (problem := answer_problem(talk.answer, job.output)):
-                    return WorkResult({"journal": talk.length})
-                journal.add(Told(prompt("bad_output", problem=problem)))
-            if talk.idle_turns >= MAX_IDLE_TURNS // 2 and await self._stalled():
-                return WorkResult({"journal": talk.length, "stalled": True})
+            if work := take_answer(job):
+                return work
+            if await self._watch.has_stalled(talk.idle_turns):
+                return stalled_work(job)
             if self._turns_left == 0:
-                return Park(f"max_turns ({job.request.limits.max_turns}) is used up")
+                return out_of_turns(job)
             try:
                 reply = await self._ask()
             except BaseException:
@@ -62,20 +58,6 @@ class Loop:
                     f"the model refused to go on: {reply.detail or reply.message.text or 'no reason given'}"
                 )
                 return Park(reason, block=Block("refusal"))
-
-    async def _stalled(self) -> bool:
-        """Calls that repeat may still change the workspace, so it is compared over the last half of them."""
-        talk = self._talk
-        if talk.idle_turns == MAX_IDLE_TURNS // 2 or self._survey is None:
-            await self._job.save()
-            self._survey = await self._job.survey()
-        if talk.idle_turns < MAX_IDLE_TURNS:
-            return False
-        await self._job.save()
-        if await self._job.survey() == self._survey:
-            return True
-        self._journal.add(Moved())
-        return False
 
     async def _ask(self) -> Reply:
         job = self._job
@@ -129,6 +111,54 @@ class Loop:
         self._journal.add(said)
         if any(is_always_held(self._job, call.name) for call in said.calls):
             self._journal.add(Resting(True))  # Stored with the reply, so that a crash leaves no doubt.
+
+
+class StallWatch:
+    """Calls that repeat may still change the workspace, so it is compared over the last half of the idle turns."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._job = assignment
+        self._survey: str | None = None
+
+    async def has_stalled(self, idle_turns: int) -> bool:
+        """Ask before each turn. At `MAX_IDLE_TURNS`, a no means that the workspace has moved."""
+        if idle_turns < MAX_IDLE_TURNS // 2:
+            self._survey = None
+            return False
+        if self._survey is None:
+            self._survey = await self._look()
+        if idle_turns < MAX_IDLE_TURNS:
+            return False
+        if await self._look() == self._survey:
+            return True
+        self._job.journal.add(Moved())
+        self._survey = None
+        return False
+
+    async def _look(self) -> str:
+        await self._job.save()
+        return await self._job.survey()
+
+
+def take_answer(job: Assignment) -> WorkResult | None:
+    """The finished work, if the last answer stands. A person's message, or a misfit with the output type, undoes it."""
+    journal, talk = job.journal, job.journal.talk
+    while talk.heard:
+        journal.add(Told(prompt("user_message", text=talk.heard[0]), "user"))
+    if talk.answer is None:
+        return None
+    if problem := answer_problem(talk.answer, job.output):
+        journal.add(Told(prompt("bad_output", problem=problem)))
+        return None
+    return WorkResult({"journal": talk.length})
+
+
+def stalled_work(job: Assignment) -> WorkResult:
+    return WorkResult({"journal": job.journal.talk.length, "stalled": True})
+
+
+def out_of_turns(job: Assignment) -> Park:
+    return Park(f"max_turns ({job.request.limits.max_turns}) is used up")
 
 
 def clean_calls(calls: tuple[ToolCall, ...], position: int) -> tuple[ToolCall, ...]:

@@ -13,9 +13,9 @@ from msgspec import structs
 
 from goalagent.agent.assignment import Assignment
 from goalagent.agent.delegation import delegate_tool
-from goalagent.agent.entries import Moved, Returned, Said, Told
+from goalagent.agent.entries import Returned, Said
 from goalagent.agent.events import ToolFinished, ToolStarted
-from goalagent.agent.loop import MAX_IDLE_TURNS, answer_problem, clean_calls
+from goalagent.agent.loop import MAX_IDLE_TURNS, StallWatch, clean_calls, out_of_turns, stalled_work, take_answer
 from goalagent.agent.session_records import SessionRecords
 from goalagent.agent.turn import MAX_RESULT_CHARS
 from goalagent.base.errors import GoalAgentError, ToolError, describe
@@ -70,7 +70,7 @@ class Session:
         self._records = SessionRecords(self._journal)
         self._turns_left = assignment.request.remaining.turns
         self._idle_turns = 0
-        self._survey: str | None = None
+        self._watch = StallWatch(assignment)
         self._delegations: Counter[str] = Counter()
         self._listed: Collection[str] = ()
         self._announced: list[ToolCall] = []
@@ -195,7 +195,7 @@ class Session:
         self._journal.add(result)
         self._records.closed([call.id])
         if self._talk.idle_turns == 0:
-            self._idle_turns, self._survey = 0, None
+            self._idle_turns = 0
         self._has_unsaved_result = True
         self._saver = self._saver or self.loop.create_task(self._save_soon())
         if emit := self._job.emit:
@@ -231,15 +231,12 @@ class Session:
             if self._patience and self._patience.when() is None:
                 self._patience.reschedule(self.loop.time() + _UNWIND_SECONDS)
             await asyncio.sleep(_REFUSAL_SECONDS)
-        elif not self.in_tool:
-            if self._idle_turns >= MAX_IDLE_TURNS // 2 and await self._stalled():
-                self._stop = WorkResult({"journal": self._talk.length, "stalled": True})
-            elif self._turns_left == 0:
-                self._stop = Park(f"max_turns ({self._job.request.limits.max_turns}) is used up")
-        self._go_on()
-        spare = self._job.verdict_room(self._talk.evidence_bytes)
-        self._has_unsaved_result = False
         try:
+            if not (self._stop or self.in_tool):
+                await self._stop_if_due()
+            self._go_on()
+            spare = self._job.verdict_room(self._talk.evidence_bytes)
+            self._has_unsaved_result = False
             return await self._job.meter.hold(model, profile, input_bound, max_tokens, spare=spare)
         except GoalAgentError as error:
             self.stop(error)
@@ -249,17 +246,13 @@ class Session:
         """End the stage with this error, whatever the agent's loop makes of it."""
         self._stop = self._stop or error
 
-    async def _stalled(self) -> bool:
-        """Calls that repeat may still change the workspace, so it is compared over the last half of them."""
-        if self._survey is None:
-            self._survey = await self._job.survey()
-        if self._idle_turns < MAX_IDLE_TURNS:
-            return False
-        if await self._job.survey() == self._survey:
-            return True
-        self._journal.add(Moved())
-        self._idle_turns, self._survey = 0, None
-        return False
+    async def _stop_if_due(self) -> None:
+        if await self._watch.has_stalled(self._idle_turns):
+            self._stop = stalled_work(self._job)
+        elif self._turns_left == 0:
+            self._stop = out_of_turns(self._job)
+        elif self._idle_turns >= MAX_IDLE_TURNS:  # The workspace has moved.
+            self._idle_turns = 0
 
     async def settle(
         self,
@@ -353,14 +346,11 @@ class Session:
     async def _run(self, worker: OutsideWorker) -> WorkResult | Park:
         journal, talk, bad_answers = self._journal, self._talk, 0
         while self._stop is None:
-            while talk.heard:
-                journal.add(Told(prompt("user_message", text=talk.heard[0]), "user"))
-            if talk.answer is not None:
-                if not (problem := answer_problem(talk.answer, self._job.output)):
-                    return WorkResult({"journal": talk.length})
-                journal.add(Told(prompt("bad_output", problem=problem)))
-                if (bad_answers := bad_answers + 1) >= MAX_IDLE_TURNS:
-                    return WorkResult({"journal": talk.length, "stalled": True})
+            answered = talk.answer is not None and not talk.heard
+            if work := take_answer(self._job):
+                return work
+            if answered and (bad_answers := bad_answers + 1) >= MAX_IDLE_TURNS:
+                return stalled_work(self._job)
             await self.save()
             self.message = self._records.news()
             try:

@@ -4,9 +4,13 @@ import asyncio
 from datetime import UTC, datetime
 
 
+def utc_now() -> datetime:
+    return datetime.now(UTC)
+
+
 class Clock:
     def now(self) -> datetime:
-        return datetime.now(UTC)
+        return utc_now()
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

@@ -9,9 +9,9 @@ from goalagent.base.calls import run_sync
 from goalagent.models.messages import Reply, Request
 from goalagent.models.model import Profile
 from goalagent.models.specs import split_spec
-from goalagent.runtime.agent import Agent, GoalOptions
+from goalagent.runtime.agent import Agent
 from goalagent.runtime.crew import NamedAgent
-from goalagent.runtime.planning import Options, plan
+from goalagent.runtime.planning import GoalOptions, plan
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,4 +46,4 @@ def rehearse(
     if stand_ins:
         agent = build(main if isinstance(main, _Unloaded) else model, evaluator=evaluator, agents=named)
         if condition is not None:
-            run_sync(plan(agent.runtime.crew, agent.store, agent.settings, condition, Options.of(goal(agent))))
+            run_sync(plan(agent.runtime.crew, agent.store, agent.settings, condition, goal(agent)))

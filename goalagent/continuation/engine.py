@@ -7,12 +7,12 @@ import time
 from base64 import b32hexencode
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar
 
 from goalagent.base.calls import call
-from goalagent.base.clock import Clock
+from goalagent.base.clock import Clock, utc_now
 from goalagent.base.errors import ConflictError, InvalidValueError, StateError
 from goalagent.base.values import MAX_AMOUNT, Json, check_count, check_id, check_positive, check_reason, copy_payload
 from goalagent.continuation import tables
@@ -44,10 +44,6 @@ from goalagent.store.transaction import Tx
 T = TypeVar("T")
 
 LEASE_SECONDS = 30.0
-
-
-def utc_now() -> datetime:
-    return datetime.now(UTC)
 
 
 def random_id() -> str:

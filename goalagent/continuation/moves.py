@@ -10,6 +10,7 @@ from goalagent.base.errors import ConflictError, StateError
 from goalagent.base.usage import Usage
 from goalagent.continuation import holders, tables
 from goalagent.continuation.records import (
+    RUNNER_STOPPED,
     TERMINAL,
     Accounting,
     Activation,
@@ -244,7 +245,7 @@ class Moves:
         self.hooks.released(self.tx, tables.load(self.tx, lease.id))
         self.tx.after_commit(partial(holders.ask_to_stop, lease.holder))
         execution = tables.load(self.tx, lease.id)
-        return self.end_stage(execution, "interrupt", lease.beat_at - lease.started_at, reason="its runner stopped")
+        return self.end_stage(execution, "interrupt", lease.beat_at - lease.started_at, reason=RUNNER_STOPPED)
 
 
 def _with_time(accounting: Accounting, seconds: float) -> Accounting:

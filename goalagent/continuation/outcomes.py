@@ -9,7 +9,7 @@ from goalagent.base.text import as_reason
 from goalagent.continuation import tables
 from goalagent.continuation.handlers import Action, Decision, Park
 from goalagent.continuation.moves import Moves
-from goalagent.continuation.records import Execution, Phase, WorkResult
+from goalagent.continuation.records import STOPPED_MIDWAY, Execution, Phase, WorkResult
 
 _EVENTS = {Action.CANCEL: "abandon"}
 
@@ -31,7 +31,7 @@ def conclude(moves: Moves, execution: Execution, outcome: object, seconds: float
         case LimitReachedError():
             return moves.end_stage(execution, "limit", seconds, reason=as_reason(str(outcome)))
     assert isinstance(outcome, BaseException)
-    error = as_reason(describe(outcome)) if isinstance(outcome, Exception) else "it was stopped midway"
+    error = as_reason(describe(outcome)) if isinstance(outcome, Exception) else STOPPED_MIDWAY
     return moves.end_stage(execution, "interrupt", seconds, reason=error, current_attempt=replace(attempt, error=error))
 
 

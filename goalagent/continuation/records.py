@@ -12,6 +12,11 @@ from goalagent.base.values import Json, check_count, check_label, check_positive
 
 E = TypeVar("E", bound=StrEnum)
 
+DEFAULT_MAX_ATTEMPTS = 25
+# The reasons of an interruption that is no trouble of the goal's own. A cluster goes on with such a goal unasked.
+RUNNER_STOPPED = "its runner stopped"
+STOPPED_MIDWAY = "it was stopped midway"
+
 
 class Status(StrEnum):
     READY = "ready"
@@ -221,7 +226,7 @@ class Remaining:
 class Limits:
     """Cumulative ceilings on one execution. `None` is unlimited, and at least one must be set."""
 
-    max_attempts: int | None = 25
+    max_attempts: int | None = DEFAULT_MAX_ATTEMPTS
     max_turns: int | None = None
     max_tokens: int | None = None
     max_cost: float | None = None

@@ -1,0 +1,1 @@
+"""Deciding on a goal: its state, the evidence, the checks and the judge."""

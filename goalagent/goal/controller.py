@@ -1,10 +1,11 @@
 """A goal as the engine's controller: one piece of evidence in, one decision out."""
 
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 import msgspec
 
+from goalagent.base.clock import utc_now
 from goalagent.base.errors import EvaluationError, InvalidValueError, TooLargeError
 from goalagent.base.text import as_reason
 from goalagent.base.usage import Usage
@@ -42,7 +43,7 @@ class Controller:
         try:
             result = await self._evaluate(evaluation_for(request, state, request.work.value))
         except NotYet as not_yet:
-            now = request.stage.execution.updated_at if request.stage else datetime.now(UTC)
+            now = request.stage.execution.updated_at if request.stage else utc_now()
             return decide_later(not_yet, now + timedelta(seconds=NOT_YET_SECONDS))
         decision = decision_for(state, checked_result(result))
         try:

@@ -27,7 +27,8 @@ from goalagent.integrations.hook_snapshots import LastSnapshot
 from goalagent.integrations.hook_transcripts import SIGNATURE, Transcript, read_transcript
 from goalagent.integrations.onlooker import Onlooker
 from goalagent.models.asking import Retry
-from goalagent.runtime.agent import Agent, GoalOptions
+from goalagent.runtime.agent import Agent
+from goalagent.runtime.planning import GoalOptions
 from goalagent.runtime.run import Run
 
 _STOPS = ("Stop", "SubagentStop")

@@ -1,0 +1,1 @@
+"""Language models: messages, one adapter for each API, retries and prices."""

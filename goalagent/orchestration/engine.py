@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from datetime import datetime
 
-from goalagent.base.clock import Clock
+from goalagent.base.clock import Clock, utc_now
 from goalagent.base.usage import Usage
 from goalagent.continuation import engine
 from goalagent.continuation.moves import Hooks
@@ -47,7 +47,7 @@ class Engine(engine.Engine):
         self,
         store: StoreLike,
         *,
-        clock: Clock | Callable[[], datetime] = engine.utc_now,
+        clock: Clock | Callable[[], datetime] = utc_now,
         new_id: Callable[[], str] = engine.random_id,
         lease_seconds: float = engine.LEASE_SECONDS,
         on_change: Callable[[Execution], None] | None = None,

@@ -169,17 +169,18 @@ class Ledger:
                 tx.after_commit(partial(taken.append, outcome))
             return outcome
 
+        pool = spender.scopes[0]
+        outcome: Hold | Busy | BudgetExhaustedError
         try:
-            line = self._lines.get((asyncio.get_running_loop(), spender.scopes[0])) if self._lines else None
-            outcome: Hold | Busy | BudgetExhaustedError = Busy(spender.scopes[0])
-            if not (wait and first and line and line.places and line.places[0][0] < rank):
-                outcome = await self.store.write(attempt)
+            if wait and first and self._is_outranked(pool, rank):
+                await self.store.write(first)  # What it stores must not wait for its turn.
+                outcome = Busy(pool)
             else:
-                await self.store.write(first)
+                outcome = await self.store.write(attempt)
             while isinstance(outcome, Busy):
                 if not wait:
                     raise BudgetExhaustedError("the budget has no room until other holds settle", None)
-                outcome = await self._wait_in_line(outcome, spender.scopes[0], rank, attempt)
+                outcome = await self._wait_in_line(outcome, pool, rank, attempt)
         except asyncio.CancelledError:
             if taken:
                 await self.close(taken[0], NO_USAGE)
@@ -187,6 +188,10 @@ class Ledger:
         if isinstance(outcome, BudgetExhaustedError):
             raise outcome
         return outcome
+
+    def _is_outranked(self, scope: str, rank: float) -> bool:
+        line = self._lines.get((asyncio.get_running_loop(), scope)) if self._lines else None
+        return bool(line and line.places and line.places[0][0] < rank)
 
     async def _wait_in_line(
         self, busy: Busy, pool: str, rank: float, attempt: Callable[[Tx], Hold | Busy | BudgetExhaustedError]

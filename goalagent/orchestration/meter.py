@@ -82,17 +82,16 @@ class Meter:
             raise no_price(name)
         input_bound += profile.framing_tokens
         input_rate, output_rate = profile.price.worst_rates(input_bound) if profile.price else (0, 0)
+        least_output = min(max_tokens, LEAST_OUTPUT_TOKENS)
         need = Need(
             input_bound,
             max_tokens,
-            max_tokens if spare is None else min(max_tokens, LEAST_OUTPUT_TOKENS),
+            max_tokens if spare is None else least_output,
             input_rate * 1000,
             output_rate * 1000,
             spare_tokens=spare.tokens if spare else 0,
             spare_cost=int(spare.cost * 1e9) if spare else 0,
-            likely_tokens=input_bound // _BYTES_PER_TOKEN + min(max_tokens, LEAST_OUTPUT_TOKENS)
-            if self._judging
-            else None,
+            likely_tokens=input_bound // _BYTES_PER_TOKEN + least_output if self._judging else None,
         )
         return await self._ledger.take(self._spender, need, self._fence, rank=self._rank)
 

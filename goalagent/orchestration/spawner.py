@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from goalagent.base.clock import Clock
+from goalagent.base.clock import Clock, utc_now
 from goalagent.base.errors import AlreadyExistsError, InvalidValueError, NotFoundError, SpawnRefusedError, TooLargeError
 from goalagent.base.values import check_count, check_label, encode, to_nanodollars
 from goalagent.continuation import tables
-from goalagent.continuation.engine import utc_now
 from goalagent.continuation.moves import Moves
 from goalagent.continuation.records import TERMINAL, Execution, Grant, HandlerRef, Limits, Status, as_names, check_kind
 from goalagent.goal.state import Setup, prepare

@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, Unpack
 
 from goalagent.agent.events import Event
 from goalagent.agent.session import OutsideWorker
@@ -14,7 +14,7 @@ from goalagent.base.calls import sync
 from goalagent.base.clock import Clock
 from goalagent.base.errors import AlreadyExistsError, InvalidValueError, StateError
 from goalagent.base.text import keep_environment_secrets
-from goalagent.base.values import Json, check_positive
+from goalagent.base.values import check_positive
 from goalagent.continuation import tables
 from goalagent.continuation.engine import LEASE_SECONDS
 from goalagent.continuation.records import Status, check_kind
@@ -29,7 +29,15 @@ from goalagent.runtime.crew import Crew, JudgeLike, NamedAgent, ToolLike
 from goalagent.runtime.goals import Goals
 from goalagent.runtime.opening import NewRun, Resumption, check_text
 from goalagent.runtime.outbox import events_of, report_finished
-from goalagent.runtime.planning import Options, as_checks, code_for, output_shape, plan, require_judge, require_prices
+from goalagent.runtime.planning import (
+    GoalOptions,
+    as_checks,
+    code_for,
+    output_shape,
+    plan,
+    require_judge,
+    require_prices,
+)
 from goalagent.runtime.recipes import arguments_of, recipe_of
 from goalagent.runtime.run import PendingCall, Run
 from goalagent.runtime.runner import AlreadyRunningError, Runner, Runtime
@@ -43,21 +51,6 @@ Calls = bool | str | PendingCall | Iterable[str | PendingCall] | None
 
 _REMEMBERED_RUNS = 100_000
 _WATCH_SECONDS = 0.1
-
-
-class GoalOptions(TypedDict, total=False):
-    task: str | None
-    checks: Iterable[Check] | Check
-    check_timeout: float
-    output_type: Any
-    id: str | None
-    context: Json
-    after: str | None
-    max_tokens: int | None
-    max_cost: float | None
-    max_attempts: int | None
-    max_turns: int | None
-    max_time: float | None
 
 
 class Agent:
@@ -174,7 +167,7 @@ class Agent:
           `max_turns` this goal. With neither of the first two, the limits are 10,000,000 tokens and $10.
         - `on_event`: a function, sync or async, that receives each `Event`.
         """
-        planned = await plan(self.runtime.crew, self.store, self.settings, condition, Options.of(options))
+        planned = await plan(self.runtime.crew, self.store, self.settings, condition, options)
         return await self._start(*planned, on_event, options)
 
     async def amap(
@@ -192,7 +185,7 @@ class Agent:
         """
         if items is None:
             raise InvalidValueError("items is a list or another iterable of items, not None")
-        planned = await plan(self.runtime.crew, self.store, self.settings, condition, Options.of(options), items)
+        planned = await plan(self.runtime.crew, self.store, self.settings, condition, options, items)
         return await self._start(*planned, on_event, options)
 
     async def asubmit(
@@ -206,7 +199,7 @@ class Agent:
 
         The options are those of `pursue` or, with `items`, of `map`. `wait_for` gives the result.
         """
-        new, code = await plan(self.runtime.crew, self.store, self.settings, condition, Options.of(options), items)
+        new, code = await plan(self.runtime.crew, self.store, self.settings, condition, options, items)
         self.offers.require(new.settings, code, options.get("output_type"))
         await cluster.submit(self.store, new, self.offers.queue)
         self._remember(new.id, code)

@@ -20,7 +20,7 @@ from goalagent.base.errors import GoalAgentError, InvalidValueError, NotFoundErr
 from goalagent.base.values import check_positive
 from goalagent.continuation import tables
 from goalagent.continuation.moves import Moves
-from goalagent.continuation.records import Activation, Execution, Status
+from goalagent.continuation.records import RUNNER_STOPPED, STOPPED_MIDWAY, Activation, Execution, Status
 from goalagent.orchestration.engine import Engine
 from goalagent.runtime import cluster_tables, resting, runs, shifts
 from goalagent.runtime.cluster_tables import Handover
@@ -34,7 +34,7 @@ MAX_TAKEOVERS = 5
 
 # The workers hold a run's claim together, so all that is refused during a run is refused while they have it.
 _WORKERS = "workers:::"
-_CUT_OFF = ("its runner stopped", "it was stopped midway")
+_CUT_OFF = (RUNNER_STOPPED, STOPPED_MIDWAY)
 # Trees that have begun are finished before new ones start, and work that was lost goes first of all.
 _NEW, _BEGUN, _RECOVERED = range(3)
 

@@ -17,7 +17,7 @@ from goalagent.base.errors import InvalidValueError
 from goalagent.base.prompts import prompt
 from goalagent.base.text import scrub
 from goalagent.base.values import check_count, encode
-from goalagent.continuation.records import Grant, Limits
+from goalagent.continuation.records import DEFAULT_MAX_ATTEMPTS, Grant, Limits
 from goalagent.goal.judge import ModelEvaluator
 from goalagent.goal.verdicts import EvaluatorLike, evaluate_with
 from goalagent.models.model import LanguageModel, Price
@@ -47,7 +47,7 @@ class NamedAgent:
     instructions: str = ""
     tools: Sequence[ToolLike | str] | None = None
     evaluator: JudgeLike = None
-    max_attempts: int = 25
+    max_attempts: int = DEFAULT_MAX_ATTEMPTS
     max_turns: int | None = None
     max_tokens: int | None = None
     context_window: int | None = None

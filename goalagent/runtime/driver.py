@@ -8,7 +8,7 @@ from functools import partial
 from goalagent.base.calls import finish
 from goalagent.base.errors import LeaseLostError, NotFoundError
 from goalagent.continuation import tables
-from goalagent.continuation.records import IN_STAGE, Execution, Status
+from goalagent.continuation.records import IN_STAGE, STOPPED_MIDWAY, Execution, Status
 from goalagent.continuation.stages import POLL_SECONDS
 from goalagent.runtime import resting
 from goalagent.runtime.claim import Claim
@@ -65,7 +65,7 @@ class Driver:
             if not await self._drive():
                 halt = "limit", f"max_time ({tree.settings.max_time:g} seconds) is used up"
         except asyncio.CancelledError:
-            halt = "interrupt", "it was stopped midway"
+            halt = "interrupt", STOPPED_MIDWAY
             raise
         finally:
             for task in (tasks := list(self._tasks.values())):

@@ -1,10 +1,9 @@
 """Checking what a caller asks for, before anything is stored or spent."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from hashlib import blake2b
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -17,7 +16,7 @@ from goalagent.base.text import holds_secret, keep_environment_secrets
 from goalagent.base.values import Json, check_id, check_positive, copy_payload, encode
 from goalagent.continuation import tables
 from goalagent.continuation.engine import random_id
-from goalagent.continuation.records import Grant, Limits
+from goalagent.continuation.records import DEFAULT_MAX_ATTEMPTS, Grant, Limits
 from goalagent.goal.checks import Check, Checked, JUnitCheck
 from goalagent.goal.state import check_condition
 from goalagent.orchestration.ledger import check_ceiling
@@ -40,28 +39,21 @@ from goalagent.store.transaction import Tx
 from goalagent.workspace.workspace import Workspace
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Options:
+class GoalOptions(TypedDict, total=False):
     """The keyword arguments of `Agent.pursue`, which describes them."""
 
-    task: str | None = None
-    checks: Iterable[Check] | Check = ()
-    check_timeout: float = CHECK_TIMEOUT_SECONDS
-    output_type: Any = None
-    id: str | None = None
-    context: Json = None
-    after: str | None = None
-    max_tokens: int | None = None
-    max_cost: float | None = None
-    max_attempts: int | None = 25
-    max_turns: int | None = None
-    max_time: float | None = None
-
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Options":
-        if unknown := given.keys() - cls.__annotations__.keys():
-            raise TypeError(f"a goal has no option {min(unknown)!r}; its options are {', '.join(cls.__annotations__)}")
-        return cls(**given)
+    task: str | None
+    checks: Iterable[Check] | Check
+    check_timeout: float
+    output_type: Any
+    id: str | None
+    context: Json
+    after: str | None
+    max_tokens: int | None
+    max_cost: float | None
+    max_attempts: int | None
+    max_turns: int | None
+    max_time: float | None
 
 
 def as_checks(checks: Iterable[Check] | Check | None) -> tuple[Check, ...]:
@@ -87,27 +79,33 @@ def require_judge(id: str, settings: Settings, crew: Crew) -> None:
 
 
 async def plan(
-    crew: Crew, store: Store, base: Settings, condition: Any, options: Options, items: Iterable[Any] | None = None
+    crew: Crew, store: Store, base: Settings, condition: Any, options: GoalOptions, items: Iterable[Any] | None = None
 ) -> tuple[NewRun, Code]:
     """`base` holds the agent's own settings. With `items`, the run is a fan-out."""
+    known = GoalOptions.__annotations__
+    if unknown := options.keys() - known.keys():
+        raise TypeError(f"a goal has no option {min(unknown)!r}; its options are {', '.join(known)}")
     await take_turn()
     keep_environment_secrets()
-    id = check_id(random_id() if options.id is None else options.id)
-    task, checks = check_text(options.task, "the task"), as_checks(options.checks)
-    max_tokens, max_cost = options.max_tokens, options.max_cost
+    given_id, max_attempts = options.get("id"), options.get("max_attempts")
+    id = check_id(random_id() if given_id is None else given_id)
+    task, checks = check_text(options.get("task"), "the task"), as_checks(options.get("checks"))
+    check_timeout = options.get("check_timeout", CHECK_TIMEOUT_SECONDS)
+    max_tokens, max_cost, max_time = options.get("max_tokens"), options.get("max_cost"), options.get("max_time")
     check_ceiling(max_tokens, max_cost)
-    check_positive(options.max_time, "max_time")
-    limits = Limits(options.max_attempts or (25 if options.max_attempts is None else 0), options.max_turns)
-    if max_cost:
+    check_positive(max_time, "max_time")
+    limits = Limits(DEFAULT_MAX_ATTEMPTS if max_attempts is None else max_attempts, options.get("max_turns"))
+    needs_price = max_cost is not None
+    if needs_price:
         require_prices(crew)
     elif max_tokens is None:
         max_tokens, max_cost = DEFAULT_MAX_TOKENS, DEFAULT_MAX_COST
     if max_tokens is None and not any(m.profile.price and m.profile.price.output for m in crew.models()):
         max_tokens = DEFAULT_MAX_TOKENS  # Free models would never reach a dollar limit.
-    Checked(checks, crew.main.evaluator, timeout_seconds=options.check_timeout)
-    code = Code(checks, output_shape(options.output_type))
+    Checked(checks, crew.main.evaluator, timeout_seconds=check_timeout)  # Refuses checks that cannot be run.
+    code = Code(checks, output_shape(options.get("output_type")))
     commands = [getattr(each, "command", each) for each in checks if isinstance(each, str | JUnitCheck)]
-    context = copy_payload(options.context, "the context")
+    context = copy_payload(options.get("context"), "the context")
     for name, text in (("a check's command", " ".join(map(str, commands))), ("the context", encode(context))):
         if holds_secret(text):
             raise InvalidValueError(
@@ -117,12 +115,12 @@ async def plan(
         base,
         task=task,
         checks=tuple(map(StoredCheck.of, checks)),
-        check_timeout=options.check_timeout,
+        check_timeout=check_timeout,
         check_folder=os.getcwd() if commands and base.workspace is None else None,
         output_schema=code.output.schema if code.output else None,
         context=context,
-        max_time=options.max_time,
-        needs_price=options.max_cost is not None,
+        max_time=max_time,
+        needs_price=needs_price,
     )
     entries: list[Entry] = []
     if items is None:
@@ -131,13 +129,13 @@ async def plan(
         found = await in_thread(items_of, items, condition, task)
         settings, condition = _fan_out(settings, limits, found), _describe_fan_out(condition, len(found))
         limits, entries = Limits(), [*found]
-    if options.after is not None:
-        after = getattr(options.after, "id", options.after)
+    if (earlier := options.get("after")) is not None:
+        after = getattr(earlier, "id", earlier)
         if items is not None:
             raise InvalidValueError("a fan-out cannot follow a conversation: leave out after=")
         entries, context = await store.read(lambda tx: _bequest(tx, after, context, id), large=True)
         settings = msgspec.structs.replace(settings, after=after, context=context)
-    if workspace := settings.workspace or (Workspace(settings.check_folder) if settings.check_folder else None):
+    if workspace := settings.check_workspace:
         instructions = await in_thread(_look_at, workspace, [str(each) for each in commands])
         settings = msgspec.structs.replace(settings, project_instructions=instructions if settings.workspace else "")
     grant = crew.goal_grant(settings)

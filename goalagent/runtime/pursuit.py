@@ -23,7 +23,7 @@ from goalagent.orchestration import accounts, spawns
 from goalagent.orchestration.ledger import Amount
 from goalagent.orchestration.meter import Call, Meter
 from goalagent.store.transaction import Tx
-from goalagent.workspace.workspace import Change, Workspace
+from goalagent.workspace.workspace import Change
 
 if TYPE_CHECKING:
     from goalagent.runtime.tree import Tree
@@ -118,7 +118,7 @@ class Pursuit:
         return Checked(
             self.checks,
             judge,
-            workspace=settings.workspace or (Workspace(settings.check_folder) if settings.check_folder else None),
+            workspace=settings.check_workspace,
             timeout_seconds=settings.check_timeout,
             baseline=self.journal.talk.first_checks,
             on_results=on_results,

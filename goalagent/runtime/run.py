@@ -10,7 +10,7 @@ from goalagent.agent.turn import QUESTION, pending_calls
 from goalagent.base.usage import Usage
 from goalagent.base.values import Json
 from goalagent.continuation import tables
-from goalagent.continuation.records import IN_STAGE, TERMINAL, Execution, Status
+from goalagent.continuation.records import IN_STAGE, RUNNER_STOPPED, TERMINAL, Execution, Status
 from goalagent.goal.verdicts import Criterion
 from goalagent.orchestration import accounts, spawns
 from goalagent.orchestration.ledger import Pool, pool_of
@@ -127,7 +127,7 @@ class Run:
 def _shown_state(goal: Execution, abandoned: bool) -> tuple[Status, str]:
     """Reading changes nothing, so a goal whose runner has died is only shown as interrupted."""
     if abandoned and goal.status in _UNDER_WAY:
-        return Status.INTERRUPTED, "its runner stopped"
+        return Status.INTERRUPTED, RUNNER_STOPPED
     if goal.status is Status.PAUSED:
         return goal.status, "paused on request"
     return goal.status, goal.reason

@@ -3,6 +3,7 @@
 import msgspec
 
 from goalagent.base.values import Json
+from goalagent.continuation.records import DEFAULT_MAX_ATTEMPTS
 from goalagent.goal.checks import Check, JUnitCheck, SchemaCheck
 from goalagent.models.model import Price
 from goalagent.orchestration.ledger import Amount
@@ -41,7 +42,7 @@ class NamedRecipe(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
     instructions: str = ""
     tools: tuple[str, ...] | None = None
     judge: str | None = None
-    max_attempts: int = 25
+    max_attempts: int = DEFAULT_MAX_ATTEMPTS
     max_turns: int | None = None
     max_tokens: int | None = None
     context_window: int | None = None
@@ -81,7 +82,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     items: int | None = None
     """How many items a fan-out has. The options for a goal then apply to each item."""
     items_digest: str = ""
-    item_attempts: int = 25
+    item_attempts: int = DEFAULT_MAX_ATTEMPTS
     item_turns: int | None = None
 
     judged: bool = True
@@ -101,3 +102,8 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     recipe: Recipe | None = None
     detached: bool = False
     """Whether workers drive the tree, and not the process that asked for it."""
+
+    @property
+    def check_workspace(self) -> Workspace | None:
+        """Where command checks run."""
+        return self.workspace or (Workspace(self.check_folder) if self.check_folder else None)
