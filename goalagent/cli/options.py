@@ -32,9 +32,9 @@ from goalagent.models.model import Price
 from goalagent.models.specs import resolve_model, split_spec
 from goalagent.orchestration.spawner import DELEGATE, Spawner
 from goalagent.runtime.agent import Agent
-from goalagent.runtime.planning import GoalOptions
 from goalagent.runtime.crew import NO_JUDGE
 from goalagent.runtime.goals import Goals
+from goalagent.runtime.planning import GoalOptions
 from goalagent.runtime.settings import DEFAULT_MAX_COST, DEFAULT_MAX_TOKENS, Recipe
 from goalagent.workspace.workspace import Workspace
 
