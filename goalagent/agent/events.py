@@ -41,6 +41,8 @@ class Text(Event):
 
 @dataclass(frozen=True, slots=True)
 class ToolStarted(Event):
+    """A call is about to run."""
+
     call_id: str
     name: str
     arguments: Json
@@ -58,6 +60,8 @@ class ToolFinished(Event):
 
 @dataclass(frozen=True, slots=True)
 class ChecksRan(Event):
+    """The goal's checks have run, before any work or for a verdict."""
+
     results: tuple[CheckResult, ...]
 
 

@@ -9,6 +9,8 @@ def utc_now() -> datetime:
 
 
 class Clock:
+    """Subclass it to control what time it is, and to skip waits."""
+
     def now(self) -> datetime:
         return utc_now()
 

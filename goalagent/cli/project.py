@@ -16,9 +16,10 @@ from goalagent.base.errors import GoalAgentError, InvalidValueError
 from goalagent.cli.inputs import MAX_FILE_BYTES, by_name, read_toml
 from goalagent.cli.quantities import Count, Dollars, Seconds
 from goalagent.continuation.records import Limits
+from goalagent.goal.checks import CHECK_TIMEOUT_SECONDS
 from goalagent.models.specs import split_spec
 from goalagent.runtime.crew import NO_JUDGE
-from goalagent.runtime.settings import CHECK_TIMEOUT_SECONDS, DEFAULT_MAX_COST, DEFAULT_MAX_TOKENS, Settings
+from goalagent.runtime.settings import DEFAULT_MAX_COST, DEFAULT_MAX_TOKENS, Settings
 
 _KINDS: dict[str, Any] = {
     "check": tuple[str, ...],

@@ -70,6 +70,8 @@ class Park:
 
 @dataclass(frozen=True, slots=True)
 class DecisionRequest:
+    """One attempt's stored work, for a controller to decide on."""
+
     execution_id: str
     attempt_id: str
     attempt: int
@@ -83,6 +85,8 @@ class DecisionRequest:
 
 
 class Action(StrEnum):
+    """What a decision does to its execution."""
+
     CONTINUE = "continue"
     WAIT = "wait"
     BLOCK = "block"
@@ -107,6 +111,8 @@ class Decision:
 
 
 class Worker(Protocol):
+    """Does one attempt's work. A plain function, sync or async, will also do."""
+
     async def run(self, request: WorkRequest) -> WorkResult | Park: ...
 
 

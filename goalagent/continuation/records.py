@@ -19,6 +19,8 @@ STOPPED_MIDWAY = "it was stopped midway"
 
 
 class Status(StrEnum):
+    """Where an execution stands. Only `completed`, `failed` and `cancelled` are terminal."""
+
     READY = "ready"
     RUNNING = "running"
     WAITING = "waiting"
@@ -42,11 +44,15 @@ IN_STAGE = frozenset({Status.RUNNING, Status.PAUSE_REQUESTED, Status.CANCEL_REQU
 
 
 class Phase(StrEnum):
+    """The two halves of an attempt."""
+
     WORK = "work"
     DECISION = "decision"
 
 
 class Progress(StrEnum):
+    """Whether an attempt changed anything, where that is known."""
+
     UNKNOWN = "unknown"
     CHANGED = "changed"
     UNCHANGED = "unchanged"
@@ -181,6 +187,8 @@ class Block:
 
 @dataclass(frozen=True, slots=True)
 class Signal:
+    """Wakes an execution that waits for `key`. One whose `id` has been seen does nothing."""
+
     id: str
     key: str
     payload: Json = None

@@ -29,12 +29,22 @@ from goalagent.goal.verdicts import (
 )
 from goalagent.workspace.workspace import Workspace
 
-__all__ = ["Check", "CheckResult", "Checked", "JUnitCheck", "SchemaCheck", "all_of", "failure_report"]
+__all__ = [
+    "CHECK_TIMEOUT_SECONDS",
+    "Check",
+    "CheckResult",
+    "Checked",
+    "JUnitCheck",
+    "SchemaCheck",
+    "all_of",
+    "failure_report",
+]
 
 Check: TypeAlias = str | JUnitCheck | SchemaCheck | Evaluator | Callable[..., Any]
 _Ready: TypeAlias = str | JUnitCheck | SchemaCheck | FunctionCheck
 _Evaluate: TypeAlias = Callable[[Evaluation], Awaitable[EvaluationResult]]
 
+CHECK_TIMEOUT_SECONDS = 1800.0
 _OUTPUT_CHARS = 30_000
 _FEEDBACK_CHARS = 12_000
 _LEAST_FEEDBACK_CHARS = 500
@@ -102,7 +112,7 @@ class Checked:
         judge: EvaluatorLike | None = None,
         *,
         workspace: Workspace | None = None,
-        timeout_seconds: float = 1800,
+        timeout_seconds: float = CHECK_TIMEOUT_SECONDS,
         baseline: Iterable[CheckResult] | None = None,
         on_results: Callable[[list[CheckResult]], None] | None = None,
     ) -> None:

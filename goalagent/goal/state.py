@@ -17,6 +17,8 @@ MAX_CONDITION_CHARS = 4000
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class State:
+    """What a goal keeps between attempts: its condition, and its latest verdict."""
+
     version: int = 1
     condition: str
     evaluations: int = 0
@@ -71,6 +73,7 @@ def _decode(value: Json, kind: type[T], name: str) -> T:
 
 
 def decode_state(value: Json) -> State:
+    """Raises `InvalidValueError` for anything that `prepare` or a `Controller` would not have written."""
     state = _decode(value, State, "state")
     if state.version != 1:
         raise InvalidValueError(f"a goal's state has version {state.version}, and only version 1 is known")
@@ -83,6 +86,7 @@ def decode_state(value: Json) -> State:
 
 
 def decode_work_input(value: Json) -> WorkInput:
+    """What a goal's worker finds in `WorkRequest.input`. Raises `InvalidValueError`."""
     work = _decode(value, WorkInput, "work input")
     check_condition(work.condition)
     check_reason(work.reason)

@@ -14,6 +14,8 @@ from goalagent.continuation.records import Accounting, Activation, Block, Limits
 
 
 class Outcome(StrEnum):
+    """What a verdict says of a goal."""
+
     CONTINUE = "continue"
     COMPLETE = "complete"
     BLOCKED = "blocked"
@@ -73,6 +75,8 @@ class NotYet(GoalAgentError):
 
 @runtime_checkable
 class Evaluator(Protocol):
+    """Decides whether evidence proves a condition. A plain function, sync or async, will also do."""
+
     async def evaluate(self, evaluation: Evaluation) -> EvaluationResult: ...
 
 

@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from goalagent.base.text import as_reason
-from goalagent.goal.checks import Check, Checked, JUnitCheck
+from goalagent.goal.checks import CHECK_TIMEOUT_SECONDS, Check, Checked, JUnitCheck
 from goalagent.goal.controller import checked_result
 from goalagent.goal.evidence import Evidence
 from goalagent.goal.verdicts import Evaluation, EvaluationResult, Outcome
 from goalagent.runtime.agent import Agent
 from goalagent.runtime.planning import as_checks
-from goalagent.runtime.settings import CHECK_TIMEOUT_SECONDS
 
 
 class Onlooker:

@@ -20,6 +20,8 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class UserMessage:
+    """What the model is told: by the user, or by the runtime."""
+
     text: str
 
 

@@ -65,6 +65,8 @@ class Profile:
 
 @runtime_checkable
 class LanguageModel(Protocol):
+    """A model of any provider. Call it through `ask`, which retries and meters."""
+
     @property
     def name(self) -> str:
         """The model's spec, such as `anthropic:claude-sonnet-5-6`."""

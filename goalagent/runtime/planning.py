@@ -17,7 +17,7 @@ from goalagent.base.values import Json, check_id, check_positive, copy_payload, 
 from goalagent.continuation import tables
 from goalagent.continuation.engine import random_id
 from goalagent.continuation.records import DEFAULT_MAX_ATTEMPTS, Grant, Limits
-from goalagent.goal.checks import Check, Checked, JUnitCheck
+from goalagent.goal.checks import CHECK_TIMEOUT_SECONDS, Check, Checked, JUnitCheck
 from goalagent.goal.state import check_condition
 from goalagent.orchestration.ledger import check_ceiling
 from goalagent.orchestration.meter import no_price
@@ -27,7 +27,6 @@ from goalagent.runtime.crew import Crew
 from goalagent.runtime.fanning import items_of
 from goalagent.runtime.opening import NewRun, check_text
 from goalagent.runtime.settings import (
-    CHECK_TIMEOUT_SECONDS,
     DEFAULT_MAX_COST,
     DEFAULT_MAX_TOKENS,
     Settings,

@@ -4,14 +4,13 @@ import msgspec
 
 from goalagent.base.values import Json
 from goalagent.continuation.records import DEFAULT_MAX_ATTEMPTS
-from goalagent.goal.checks import Check, JUnitCheck, SchemaCheck
+from goalagent.goal.checks import CHECK_TIMEOUT_SECONDS, Check, JUnitCheck, SchemaCheck
 from goalagent.models.model import Price
 from goalagent.orchestration.ledger import Amount
 from goalagent.workspace.workspace import Workspace
 
 DEFAULT_MAX_TOKENS = 10_000_000
 DEFAULT_MAX_COST = 10.0
-CHECK_TIMEOUT_SECONDS = 1800.0
 
 
 class StoredCheck(msgspec.Struct, frozen=True, omit_defaults=True):
