@@ -59,7 +59,7 @@ def ending_lines(run: Run, settings: Settings | None, commands: Commands) -> Ite
     yield from next_steps(run, commands, settings)
     if run.status.terminal:
         yield from commands.offer("Proof" if run.status is Status.COMPLETED else "Details", "show", run.id)
-        if settings and settings.shifts:
+        if settings and settings.shift:
             yield from commands.offer("Changes", "show", run.id, "--diff")
     elif commands.store == MEMORY:
         yield line("It was kept in memory only, so it cannot be resumed.")

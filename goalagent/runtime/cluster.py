@@ -69,7 +69,7 @@ async def submit(store: Store, new: NewRun, queue: str) -> None:
     if shifts.may_write(new.settings) and await store.read(exists):
         return
     begun = await shifts.begin(new.settings)
-    new = replace(new, settings=msgspec.structs.replace(new.settings, detached=True, shifts=begun))
+    new = replace(new, settings=msgspec.structs.replace(new.settings, detached=True, shift=begun))
     if await store.write(create):
         await _warn_if_unserved(store, queue)
 
@@ -95,7 +95,7 @@ async def hand_back(store: Store, id: str, resumption: Resumption) -> None:
             )
         resumption.apply(moves, root)
         if begun:
-            runs.amend(moves.tx, id, shifts=begun)
+            runs.amend(moves.tx, id, shift=begun)
         _hand_over(moves.tx, id, run.queue)
         return run.queue
 
@@ -152,7 +152,7 @@ async def tend(store: Store, id: str, ready: Collection[str] | None, *, reclaim:
                 cluster_tables.enqueue(tx, run, None, _BEGUN)
                 return [], None
         row = runs.load(tx, id)
-        if row.settings.shifts and row.settings.shifts[-1].end is None:
+        if row.settings.shift and not row.settings.shift.resting:
             return [], (run, row.settings)
         _take_back(tx, run, row.elapsed)
         return [], None
@@ -195,17 +195,17 @@ def _take_back(tx: Tx, run: Handover, elapsed: float) -> None:
 
 
 async def _close_shift(store: Store, run: Handover, settings: Settings) -> None:
-    ended = settings.shifts
+    ended = settings.shift
     try:
         await require_workspace(settings)
         ended = await shifts.end(settings, partial(_log.warning, "%s: %s", run.id))
     except (GoalAgentError, OSError) as error:  # The shift stays open, as after a crash.
-        _log.warning("%s has stopped, but its last snapshot could not be taken: %s", run.id, error)
+        _log.warning("%s has stopped, but its workspace could not be looked over: %s", run.id, error)
 
     def close(tx: Tx) -> None:
         tx.lock(run.id)
         if cluster_tables.handover(tx, run.id) == run:
-            runs.amend(tx, run.id, shifts=ended)
+            runs.amend(tx, run.id, shift=ended)
             _take_back(tx, run, runs.load(tx, run.id).elapsed)
 
     await store.write(close)
@@ -214,20 +214,20 @@ async def _close_shift(store: Store, run: Handover, settings: Settings) -> None:
 async def open_shift(store: Store, run: Handover, settings: Settings) -> Settings:
     """The settings, with a shift under way. Of several workers that begin one at once, the first counts."""
 
-    def keep(begun: tuple[Shift, ...], tx: Tx) -> Settings:
+    def keep(begun: Shift | None, tx: Tx) -> Settings:
         tx.lock(run.id)
         stored = runs.load(tx, run.id).settings
-        first = stored.shifts == settings.shifts and cluster_tables.handover(tx, run.id) == run
-        return runs.amend(tx, run.id, shifts=begun) if first else stored
+        first = stored.shift == settings.shift and cluster_tables.handover(tx, run.id) == run
+        return runs.amend(tx, run.id, shift=begun) if first else stored
 
     begun = await shifts.begin(settings)
-    return settings if begun == settings.shifts else await store.write(partial(keep, begun))
+    return settings if begun == settings.shift else await store.write(partial(keep, begun))
 
 
 async def _has_snapshots(settings: Settings) -> bool:
-    if settings.workspace and settings.shifts:
+    if settings.workspace and settings.shift:
         try:
-            await settings.workspace.diff(settings.shifts[-1].start, settings.shifts[-1].start)
+            await settings.workspace.diff(settings.shift.snapshot, settings.shift.snapshot)
         except NotFoundError:
             return False
     return True

@@ -75,7 +75,7 @@ class Deciding:
                 Outcome.CONTINUE, as_reason(f"its answer does not fit: {misfit}" if misfit else reason)
             )
         # A child that only read has no need of a look at the workspace. What an outside worker did is not all known.
-        writes = bool(settings.shifts) and (pursuit.depth == 0 or not pursuit.role.model or may_have_written(talk))
+        writes = bool(settings.shift) and (pursuit.depth == 0 or not pursuit.role.model or may_have_written(talk))
         before = await shifts.put_back_protected(settings, self._tree.notify) if writes or pursuit.checks else PutBack()
         if before.altered:
             advice = "Reach the goal without changing them. If a test run wrote them, answer without running it again."

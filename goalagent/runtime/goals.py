@@ -140,7 +140,7 @@ class Goals:
             return runs.load(tx, id).settings
 
         settings = await self.store.read(check)
-        if not settings.shifts:
+        if not settings.shift:
             raise InvalidValueError(f"{id} could not write to a workspace")
         if (restored := await shifts.restore(settings, undo)) is None:
             raise InvalidValueError(f"{id} has not been restored")

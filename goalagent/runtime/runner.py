@@ -119,7 +119,7 @@ class Runner:
                     emit(Started(self._id, await self._runtime.read(self._id, self._code)))
                     if tree.settings.workspace:
                         emit(Notice(self._id, await in_thread(tree.settings.workspace.describe)))
-                await self._amend_shifts(shifts.begin)
+                await self._amend_shift(shifts.begin)
                 await self._driver.drive()
             finally:
                 await finish(asyncio.ensure_future(self._release()))
@@ -139,14 +139,14 @@ class Runner:
             if outbox:
                 await outbox.drain()
 
-    async def _amend_shifts(self, change: Callable[[Settings], Any]) -> None:
+    async def _amend_shift(self, change: Callable[[Settings], Any]) -> None:
         settings = self._tree.settings
-        if shifts.may_write(settings) and (changed := await change(settings)) != settings.shifts:
-            self._tree.settings = await self._store.write(partial(runs.amend, id=self._id, shifts=changed))
+        if shifts.may_write(settings) and (changed := await change(settings)) != settings.shift:
+            self._tree.settings = await self._store.write(partial(runs.amend, id=self._id, shift=changed))
 
     async def _release(self) -> None:
         try:
             if self._claim.taken and shifts.may_write(self._tree.settings) and await self._claim.renew():
-                await self._amend_shifts(partial(shifts.end, notify=self._tree.notify))
+                await self._amend_shift(partial(shifts.end, notify=self._tree.notify))
         finally:
             await self._claim.release()

@@ -63,10 +63,10 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Shift(msgspec.Struct, frozen=True, array_like=True):
-    """The snapshot with which a run began, under which its edits are kept. While it rests, `end` is set too."""
+    """The snapshot with which a run began, under which its edits are kept, and whether it has laid down its work."""
 
-    start: str
-    end: str | None = None
+    snapshot: str
+    resting: bool = False
 
 
 class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -95,7 +95,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
 
     workspace: Workspace | None = None
     project_instructions: str = ""
-    shifts: tuple[Shift, ...] = ()
+    shift: Shift | None = None
     """One, from when a run that may write has begun."""
 
     recipe: Recipe | None = None

@@ -22,18 +22,18 @@ def may_write(settings: Settings) -> bool:
     return settings.workspace is not None and (not settings.workspace.read_only or settings.workspace.shell)
 
 
-async def begin(settings: Settings) -> tuple[Shift, ...]:
-    """The shifts, with one under way."""
+async def begin(settings: Settings) -> Shift | None:
+    """The run's shift, under way."""
     if settings.workspace is None or not may_write(settings):
-        return settings.shifts
-    return (Shift(settings.shifts[0].start if settings.shifts else await settings.workspace.snapshot()),)
+        return settings.shift
+    return Shift(settings.shift.snapshot if settings.shift else await settings.workspace.snapshot())
 
 
-async def end(settings: Settings, notify: Callable[[str], None]) -> tuple[Shift, ...]:
-    if not settings.shifts or settings.shifts[0].end is not None:
-        return settings.shifts
+async def end(settings: Settings, notify: Callable[[str], None]) -> Shift | None:
+    if not settings.shift or settings.shift.resting:
+        return settings.shift
     _report(await _with_authorship(settings, lambda run: run.rest()), notify)
-    return (Shift(settings.shifts[0].start, settings.shifts[0].start),)
+    return Shift(settings.shift.snapshot, resting=True)
 
 
 @asynccontextmanager
@@ -41,7 +41,7 @@ async def watching(settings: Settings, *, check: bool = False) -> AsyncIterator[
     """Around a call that may write anywhere: what changes meanwhile is the agent's doing, or its checks'."""
     begun: list[Heartbeat] = []
     try:
-        if settings.shifts:
+        if settings.shift:
             await _with_authorship(settings, lambda run: begun.append(run.begin_call(check)))
         yield
     finally:
@@ -56,7 +56,7 @@ async def watching(settings: Settings, *, check: bool = False) -> AsyncIterator[
 
 async def put_back_protected(settings: Settings, notify: Callable[[str], None]) -> PutBack:
     """Undo the run's changes to protected files."""
-    if settings.workspace is None or not settings.workspace.protect or not settings.shifts:
+    if settings.workspace is None or not settings.workspace.protect or not settings.shift:
         return PutBack()
     put_back = await _with_authorship(settings, lambda run: run.put_back())
     _report(put_back, notify)
@@ -73,12 +73,12 @@ def _report(put_back: PutBack, notify: Callable[[str], None]) -> None:
 
 async def changes(settings: Settings) -> list[Change]:
     """The agent's changes. Those to protected files are the business of `put_back_protected`."""
-    made = await _with_authorship(settings, lambda run: run.changes()) if settings.shifts else []
+    made = await _with_authorship(settings, lambda run: run.changes()) if settings.shift else []
     return [replace(each, protected=False) for each in made]
 
 
 async def diff(settings: Settings) -> str:
-    return await _with_authorship(settings, lambda run: run.diff()) if settings.shifts else ""
+    return await _with_authorship(settings, lambda run: run.diff()) if settings.shift else ""
 
 
 async def restore(settings: Settings, undo: bool) -> Restored | None:
@@ -86,16 +86,16 @@ async def restore(settings: Settings, undo: bool) -> Restored | None:
 
 
 async def forget(settings: Settings) -> None:
-    if settings.workspace and settings.shifts:
-        await settings.workspace.forget(settings.shifts[0].start)
+    if settings.workspace and settings.shift:
+        await settings.workspace.forget(settings.shift.snapshot)
 
 
 async def _with_authorship(settings: Settings, operation: Callable[["Authorship"], T]) -> T:
     def work() -> T:
         from goalagent.workspace.authorship import open_authorship  # Loads dulwich.
 
-        assert settings.workspace is not None
-        with open_authorship(settings.workspace.folder(), settings.shifts[0].start) as run:
+        assert settings.workspace is not None and settings.shift is not None
+        with open_authorship(settings.workspace.folder(), settings.shift.snapshot) as run:
             return operation(run)
 
     return await finish(in_thread(work))

@@ -68,7 +68,7 @@ async def work(pursuit: Pursuit, request: WorkRequest) -> WorkResult | Park:
 @contextmanager
 def _as_author(settings: Settings) -> Iterator[None]:
     workspace = settings.workspace
-    token = current_author.set((workspace.root, settings.shifts[0].start) if workspace and settings.shifts else None)
+    token = current_author.set((workspace.root, settings.shift.snapshot) if workspace and settings.shift else None)
     try:
         yield
     finally:
@@ -78,7 +78,7 @@ def _as_author(settings: Settings) -> Iterator[None]:
 def _watched(pursuit: Pursuit, kit: Kit) -> Kit:
     """A command or a tool of the user's may write anywhere in the workspace."""
     settings = pursuit.tree.settings
-    if not settings.shifts:
+    if not settings.shift:
         return kit
     names = kit.tools.keys() & {RUN_COMMAND, *pursuit.tree.crew.tools}
     return replace(kit, tools={**kit.tools, **{name: _WatchedTool(kit.tools[name], settings) for name in names}})

@@ -48,7 +48,7 @@ def test_the_table_gives_usual_options_and_the_command_line_wins(cli, folder):
 def test_the_table_cannot_widen_a_run(cli, folder, entry):
     def began_with(id):
         settings = Goals().settings(id)
-        return {name: getattr(settings, name) for name in settings.__struct_fields__ if name != "shifts"}
+        return {name: getattr(settings, name) for name in settings.__struct_fields__ if name != "shift"}
 
     cli("run", "x", "--id", "plain", "--max-turns", 1)
     project(folder, entry)
