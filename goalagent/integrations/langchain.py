@@ -13,6 +13,7 @@ from goalagent.base.errors import InvalidValueError, MissingExtraError, ToolErro
 from goalagent.base.schemas import to_text
 from goalagent.base.usage import Usage
 from goalagent.base.values import MAX_AMOUNT, Json
+from goalagent.integrations.hearsay import run_tool
 from goalagent.integrations.plain_loop import plain
 from goalagent.integrations.purse import Purse, current_purse
 from goalagent.integrations.wire import is_on_the_wire
@@ -99,7 +100,7 @@ class GoalMiddleware(AgentMiddleware[Any, Any, Any]):
             history.keep(messages[: next(asking, None)])
         try:
             if call["name"] != DELEGATE:
-                return await session.run_tool(call["name"], call["args"], partial(handler, request), _read)
+                return await run_tool(session, call["name"], call["args"], partial(handler, request), _read)
             text, failed = await session.delegate(call["args"])
         except ToolError as refusal:
             text, failed = str(refusal), True

@@ -15,6 +15,7 @@ from goalagent.base.errors import InvalidValueError, MissingExtraError, ToolErro
 from goalagent.base.schemas import to_text
 from goalagent.base.usage import Usage
 from goalagent.base.values import Json
+from goalagent.integrations.hearsay import run_tool
 from goalagent.integrations.plain_loop import observations, plain, record_unhandled
 from goalagent.integrations.purse import Purse, Ticket
 from goalagent.integrations.wire import is_on_the_wire
@@ -142,7 +143,7 @@ class _Attempt:
 
             work = partial(invoke, context, arguments)
             try:
-                return await self._session.run_tool(tool.name, arguments, work, read, hearsay=tool._is_agent_tool)
+                return await run_tool(self._session, tool.name, arguments, work, read, is_agent=tool._is_agent_tool)
             except ToolError as refusal:
                 return flag_error(str(refusal), True)
 

@@ -17,6 +17,7 @@ from goalagent.base.schemas import to_text
 from goalagent.base.values import Json, json_copy
 from goalagent.goal.evidence import USER_MESSAGE, Observation
 from goalagent.goal.transcripts import evidence_from_messages
+from goalagent.integrations.hearsay import run_tool
 from goalagent.integrations.purse import Purse
 from goalagent.integrations.worker import FrameworkWorker, History
 from goalagent.models.messages import ToolSpec
@@ -110,7 +111,7 @@ class LoopTools:
             return await tool.run(tool.parse(arguments), context)
 
         try:
-            return await session.run_tool(name, arguments, run, lambda text: (text, False)), False
+            return await run_tool(session, name, arguments, run, lambda text: (text, False)), False
         except WorkStopped:
             raise
         except Exception as error:
@@ -122,8 +123,8 @@ def _require_metered(purse: Purse) -> None:
     if not purse.calls:
         raise purse.stop(
             "the loop got a reply with no model call that the budget could hold for: call Chat Completions, Responses "
-            "or Messages through httpx, as the openai and anthropic SDKs do, and start any thread of your own with "
-            "contextvars.copy_context().run"
+            "or Messages through httpx, as the openai and anthropic SDKs do, and not from another process or from "
+            "a thread that was running before the goal"
         )
 
 

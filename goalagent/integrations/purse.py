@@ -1,7 +1,9 @@
 """Paying for the model calls of code that is not ours, from a goal's budget or from a pool."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from concurrent.futures import Future, wait
 from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -27,6 +29,8 @@ from goalagent.store.store import Store
 
 T = TypeVar("T")
 
+_BLOCKED_SECONDS = 5.0
+
 
 @dataclass(eq=False, slots=True)
 class Ticket:
@@ -47,10 +51,8 @@ class Purse:
     """
 
     def __init__(self, payer: Session | Meter, prices: Mapping[str, Price], needs_price: bool, account: object) -> None:
-        self._closed = False
-        outer = current_purse.get()
-        while outer and outer._closed:  # A task that began in a block or a goal may outlive it.
-            outer = outer.outer
+        self.is_closed = self._is_jammed = False
+        outer = _still_open(current_purse.get())  # A task that began in a block or a goal may outlive it.
         self.outer: Purse | None = outer
         self._prices: Mapping[str, Price] = {**outer._prices, **prices} if outer else prices
         self._payer, self._needs_price, self.account = payer, needs_price, account
@@ -128,7 +130,7 @@ class Purse:
 
     async def close(self) -> None:
         """Charge the calls that never ended, such as a stream that was left unread."""
-        self._closed = True
+        self.is_closed = True
         for ticket in list(self._open):
             await self.settle(ticket, asyncio.CancelledError())
 
@@ -154,7 +156,14 @@ class Purse:
         """Await `work` on the goal's event loop, from any other."""
         if self._loop in (None, asyncio.get_running_loop()):
             return await work
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        watched = asyncio.wrap_future(future)
+        try:
+            for seconds in self._patience(future):
+                await asyncio.wait([watched], timeout=seconds)
+            return await watched
+        finally:
+            watched.cancel()
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
         """`on_loop`, for sync code."""
@@ -166,7 +175,25 @@ class Purse:
                 "async code made a blocking model or tool call, which would hold up every goal: use the async client "
                 "or method, or make the function a plain def"
             )
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        for seconds in self._patience(future):
+            wait([future], seconds)
+        return future.result()
+
+    def _patience(self, future: "Future[Any]") -> Iterator[float]:
+        """Spans to wait for `future`. Raises if the task that started this thread blocks the loop to wait for it."""
+        while self._loop and (starter := started_by.get()) and not future.done():
+            if not self._is_jammed:
+                self._loop.call_soon_threadsafe((turned := threading.Event()).set)
+                yield _BLOCKED_SECONDS
+                if future.done() or turned.is_set() or asyncio.current_task(self._loop) is not starter:
+                    continue
+            self._is_jammed = True
+            future.cancel()
+            raise self.stop(
+                "async code blocked while a thread of its own called a model, which would hold up every goal: await "
+                "the thread, as asyncio.to_thread does, or make the function a plain def"
+            )
 
     def settle_soon(self, ticket: Ticket, outcome: BaseException) -> None:
         """`settle`, for sync code that the garbage collector may be running on any thread."""
@@ -179,6 +206,21 @@ class Purse:
 
 
 current_purse: ContextVar[Purse | None] = ContextVar("goalagent_purse", default=None)
+on_loan: ContextVar[Purse | None] = ContextVar("goalagent_on_loan", default=None)
+"""The purse under which this thread was started. The thread may go on to serve others, so the loan ends with it."""
+started_by: ContextVar["asyncio.Task[Any] | None"] = ContextVar("goalagent_started_by", default=None)
+"""The task that started this thread, or gave it this job."""
+
+
+def purse_in_force() -> Purse | None:
+    purse = current_purse.get()
+    return _still_open(purse) if purse is on_loan.get() else purse
+
+
+def _still_open(purse: Purse | None) -> Purse | None:
+    while purse and purse.is_closed:
+        purse = purse.outer
+    return purse
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from goalagent.base.errors import InvalidValueError, MissingExtraError, ToolErro
 from goalagent.base.schemas import to_text
 from goalagent.base.usage import Usage
 from goalagent.base.values import Json, encode
+from goalagent.integrations.hearsay import run_tool
 from goalagent.integrations.purse import Purse, Ticket
 from goalagent.integrations.wire import is_on_the_wire
 from goalagent.integrations.worker import FrameworkWorker, History, no_approvals, without
@@ -94,7 +95,7 @@ class _Goal(AbstractCapability[Any]):
         if call.tool_name == DELEGATE:
             return await handler(args)
         try:
-            return await self._session.run_tool(call.tool_name, call.args or {}, lambda: handler(args), _read)
+            return await run_tool(self._session, call.tool_name, call.args or {}, lambda: handler(args), _read)
         except ToolError as refusal:
             raise pydantic_ai.ToolFailed(str(refusal)) from None
 

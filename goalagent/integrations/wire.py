@@ -15,7 +15,8 @@ from typing import Any, Self, cast
 
 from goalagent.base.calls import run_sync
 from goalagent.base.errors import GoalAgentError
-from goalagent.integrations.purse import Purse, account_of, check_prices, current_purse, paying
+from goalagent.integrations.purse import Purse, account_of, check_prices, paying, purse_in_force
+from goalagent.integrations.threads import follow_threads
 from goalagent.integrations.wire_calls import WireCall
 from goalagent.models.model import Price
 from goalagent.orchestration.ledger import Ledger
@@ -37,8 +38,9 @@ def is_on_the_wire(model: object) -> bool:
 
 
 def watch(purse: Purse) -> AbstractContextManager[None]:
-    """Have `purse` pay for the model requests made in this context."""
+    """Have `purse` pay for the model requests made in this context, and in the threads that it sets to work."""
     with _wrapping:
+        follow_threads()
         for httpx in _libraries():
             # Asked each time, since undoing a patch that was there before ours takes ours away too.
             for client, wrap in ((httpx.Client, _wrap_sync), (httpx.AsyncClient, _wrap_async)):
@@ -163,7 +165,7 @@ def _wrap_sync(httpx: Any, inner: Any) -> Any:
 
     @wraps(inner)
     def send(client: Any, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        if (purse := current_purse.get()) is None or (call := WireCall.of(purse, request)) is None:
+        if (purse := purse_in_force()) is None or (call := WireCall.of(purse, request)) is None:
             return inner(client, request, stream=stream, **options)
         with _not_retried(request):
             body = purse.wait(call.begin())
@@ -219,7 +221,7 @@ def _wrap_async(httpx: Any, inner: Any) -> Any:
 
     @wraps(inner)
     async def send(client: Any, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        if (purse := current_purse.get()) is None or (call := WireCall.of(purse, request)) is None:
+        if (purse := purse_in_force()) is None or (call := WireCall.of(purse, request)) is None:
             return await inner(client, request, stream=stream, **options)
         with _not_retried(request):
             body = await purse.on_loop(call.begin())

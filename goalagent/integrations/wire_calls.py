@@ -15,6 +15,7 @@ from goalagent.base.text import keep_secret
 from goalagent.base.usage import NO_USAGE
 from goalagent.base.values import Json
 from goalagent.integrations.bounds import Asked
+from goalagent.integrations.hearsay import listeners, tell
 from goalagent.integrations.purse import Purse, Ticket
 from goalagent.models.connections import Endpoint, Events, broken_call, decode_body
 from goalagent.models.failures import http_failure
@@ -65,6 +66,7 @@ class WireCall:
         self._last_events: list[bytes] = []
         self._failure: ModelError | None = None
         self._response_id: str | None = None
+        self._listeners = listeners.get()
         self._choices = _count(body.get("n")) or 1
         listed = self._adapter.list_field
         items = body.get(listed) or []
@@ -167,6 +169,7 @@ class WireCall:
             reply = self._reader.reply()
         except ModelError as failure:
             return failure
+        tell(self._listeners, reply.message)
         if reply.usage:
             self.purse.sizes.note(self._asked, self._response_id, reply.usage.tokens)
         return reply

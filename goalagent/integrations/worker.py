@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from goalagent.agent.session import UNLISTED, Session
 from goalagent.base.errors import InvalidValueError
 from goalagent.base.values import Json
+from goalagent.integrations.hearsay import listeners, tell
 from goalagent.integrations.purse import Purse, account_of, check_prices, paying
 from goalagent.integrations.wire import watch
 from goalagent.models.asking import Meter, current_meter
@@ -102,6 +103,7 @@ def _once(meter: Meter | None, purse: Purse) -> Meter | None:
         assert meter is not None
         with paying(purse.outer):
             reply: Reply = await meter(model, request)
+        tell(listeners.get(), reply.message)
         return reply
 
     return call if meter else None

@@ -2,8 +2,8 @@
 
 import importlib
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from multiprocessing.pool import ThreadPool
 
 import openai
 import pytest
@@ -330,18 +330,18 @@ def test_a_loop_whose_calls_escape_the_budget_is_stopped(serve, reply):
     team, client = serve({"G": [reply] * 3}), openai.OpenAI()
 
     def loop(messages, tools):
-        with ThreadPoolExecutor() as threads:
-            while True:
-                asked = threads.submit(client.chat.completions.create, model=GPT, messages=messages)
-                reply = asked.result().choices[0].message
-                messages += [reply, *tools.run(reply.tool_calls)]
-                if not reply.tool_calls:
-                    return reply.content
+        while True:
+            asked = older_threads.apply(client.chat.completions.create, kwds={"model": GPT, "messages": messages})
+            reply = asked.choices[0].message
+            messages += [reply, *tools.run(reply.tool_calls)]
+            if not reply.tool_calls:
+                return reply.content
 
-    run, observed = pursue(LoopWorker(loop, [look]))
+    with ThreadPool(1) as older_threads:
+        run, observed = pursue(LoopWorker(loop, [look]))
 
     assert (run.status, len(team.billed), observed) == ("interrupted", 1, [])
-    assert "copy_context" in run.reason
+    assert "running before the goal" in run.reason
 
 
 def test_a_loop_that_trims_its_conversation_loses_no_evidence(serve):
