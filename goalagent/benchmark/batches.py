@@ -15,9 +15,9 @@ from goalagent.benchmark.files import PathLike, Scratch, read_records
 from goalagent.benchmark.judges import judge_name, pure_judge, without_key
 from goalagent.benchmark.results import Results
 from goalagent.benchmark.spending import Prices, check_prices, price_of
-from goalagent.goal.judge import Judge
+from goalagent.goal.judge import Hearing, Judge
 from goalagent.models.batch import batch_line, parse_batch_line
-from goalagent.models.messages import AssistantMessage, Reply, Request
+from goalagent.models.messages import AssistantMessage, Reply
 from goalagent.models.model import ModelError, Price, Profile
 
 _MOST_NAMED = 10
@@ -33,20 +33,21 @@ def export_requests(
     keep_environment_secrets()
     asker = pure_judge(without_key(judge).profile, prompt, plain)
     lines = Scratch("CREATE TABLE lines (id TEXT UNIQUE, line TEXT)")
-    for id, _, request in _requests(load_cases(cases, limit=limit), asker):
-        lines.execute("INSERT INTO lines VALUES (?, ?)", (id, json.dumps(batch_line(judge, id, request))))
+    for id, _, hearing in _hearings(load_cases(cases, limit=limit), asker):
+        lines.execute("INSERT INTO lines VALUES (?, ?)", (id, json.dumps(batch_line(judge, id, hearing.request))))
     return (json.loads(line) for (line,) in lines.execute("SELECT line FROM lines ORDER BY id"))
 
 
-def _requests(cases: Cases, asker: Judge) -> Iterator[tuple[str, Case, Request]]:
+def _hearings(cases: Cases, asker: Judge) -> Iterator[tuple[str, Case, Hearing]]:
     """An id digests what the judge is shown, so it tells nothing more, and fits no reply to other evidence."""
     seen = Scratch("CREATE TABLE seen (digest TEXT PRIMARY KEY, copies INTEGER) WITHOUT ROWID")
     for case in cases:
-        request = asker.request(case.evaluation)
+        hearing = asker.hear(case.evaluation)
+        request = hearing.request
         digest = fingerprint([[getattr(message, "text", "") for message in request.messages], request.schema])
         (copies,) = seen.execute("SELECT copies FROM seen WHERE digest = ?", (digest,)).fetchone() or (0,)
         seen.execute("REPLACE INTO seen VALUES (?, ?)", (digest, copies + 1))
-        yield f"case-{digest}-{copies + 1}" if copies else f"case-{digest}", case, request
+        yield f"case-{digest}-{copies + 1}" if copies else f"case-{digest}", case, hearing
 
 
 def score_replies(
@@ -78,7 +79,7 @@ def score_replies(
     results = Results(as_reason(name or judge_name(model.name if model else "batch", prompt, plain)), len(loaded))
     rate, answered = price_of(price, model.name if model else ""), 0
     missing: list[str] = []
-    for id, case, _ in _requests(loaded, asker):
+    for id, case, hearing in _hearings(loaded, asker):
         reply = inbox.take(id)
         if reply is None:
             if len(missing) < _MOST_NAMED:
@@ -89,7 +90,7 @@ def score_replies(
             answered += 1
             usage = reply.usage and replace(reply.usage, cost=rate.cost(reply.usage) if rate else None)
             try:
-                results.record(case, asker.verdict(case.evaluation, reply), usage)
+                results.record(case, hearing.verdict(reply), usage)
             except EvaluationError as error:
                 results.record(case, str(error), usage)
     unknown = inbox.untaken()

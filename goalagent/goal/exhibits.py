@@ -74,6 +74,11 @@ def _brief(value: object) -> str:
     return repr(text) if isinstance(value, str) else text
 
 
+def has_result(observation: Observation) -> bool:
+    """A log may hold only what was tried, which says nothing of how it ended."""
+    return "result" in observation or "is_error" in observation or "claim" in observation
+
+
 def was_observed(record: Record) -> bool:
     """Whether a tool or a check ran for this goal, so that there is something better to quote than the answer."""
     return bool(record.checks or record.changes or record.data) or any(
@@ -131,7 +136,7 @@ def _calls(observations: list[Observation]) -> Iterator[Exhibit]:
 def _call(number: int, observation: Observation, *, newest: bool) -> Exhibit:
     tool, failed = one_line(as_text(observation.get("tool")), 100), observation.get("is_error")
     body, claim = as_text(observation.get("result")), as_text(observation.get("claim"))
-    if not (failed or claim) and (not body or body.isspace()):
+    if has_result(observation) and not (failed or claim) and (not body or body.isspace()):
         body = "(succeeded with no output)"
     origin = Origin.EARLIER if observation.get("earlier") else Origin.WORLD
     label = f"call {number}{' (EARLIER goal)' * (origin is Origin.EARLIER)}: {tool}"

@@ -14,9 +14,9 @@ _MOST_NAMED = 12
 _SHORTEST_ECHO = 8
 _COMMAND_CHARS = 2000
 _REDIRECT = re.compile(r"(?:>|\btee\s+(?:-a\s+)?)\s*['\"]?([\w./-]+)")
-_SHELL_STEP = re.compile(r"""(?:'[^']*'|"[^"]*"|\|(?!\|)|&(?!&)|[^;&|\n])+""")
+_SHELL_STEP = re.compile(r"""(?:[^;&|\n'"]+|'[^']*'|"[^"]*"|\|(?!\|)|&(?!&)|['"])++""")
 _SPELLS_OUT = re.compile(r"\b(?:echo|printf|sed|awk)\b|<<")
-_IN_PLACE = re.compile(r"\b(?:sed|perl)\s+-\w*i\b.*\s['\"]?([\w./-]+)['\"]?\s*$")
+_IN_PLACE = re.compile(r"\b(?:sed|perl)\s+-\w*i\b")
 _SEARCH_HIT = re.compile(r"^([^:\n]+):\d+:", re.MULTILINE)
 _SHELL_WORD = re.compile(r"[\w./-]+")
 _TEST_FILE = re.compile(
@@ -92,13 +92,11 @@ def _authorship(observations: Sequence[Observation]) -> Iterator[str]:
             continue
         tool, arguments, result = observation.get("tool"), observation.get("arguments"), observation.get("result")
         command = _argument(observation, "command")
-        shell = command[:_COMMAND_CHARS]
-        targets = [_argument(observation, "path")] if tool in _WRITERS else _authored_by(shell)
+        targets = [_argument(observation, "path")] if tool in _WRITERS else _authored_by(command)
         text = result.strip() if isinstance(result, str) else ""
-        sources = [_argument(observation, "path")] if tool == "read_file" else _SHELL_WORD.findall(shell)
-        if tool == "search_files":
-            sources = _SEARCH_HIT.findall(text[:_COMMAND_CHARS])
-        path = next((path for path in map(posixpath.normpath, sources) if path in writers), None) if writers else None
+        path = (
+            next((path for path in _sources(observation, command, text) if path in writers), None) if writers else None
+        )
         if path and path not in targets:
             verb = "reads" if tool in _READERS else "reads or runs"
             found.append(f"call {number} {verb} {path}, which the agent wrote in call {writers[path]}")
@@ -116,11 +114,27 @@ def _authorship(observations: Sequence[Observation]) -> Iterator[str]:
         yield f"Text that the agent itself wrote proves only that it was written: {_listed(found)}."
 
 
+def _sources(observation: Observation, command: str, result: str) -> Iterator[str]:
+    """The files that a call may have read."""
+    match observation.get("tool"):
+        case "read_file":
+            names = [_argument(observation, "path")]
+        case "search_files":
+            names = _SEARCH_HIT.findall(result[:_COMMAND_CHARS])
+        case _:
+            names = _SHELL_WORD.findall(command[:_COMMAND_CHARS])
+    return map(posixpath.normpath, dict.fromkeys(names))
+
+
 def _authored_by(command: str) -> list[str]:
     """The files whose text a command dictates. A program's own output, saved to a file, is not the agent's word."""
-    steps = _SHELL_STEP.findall(command)
-    dictated = [path for step in steps if _SPELLS_OUT.search(step) for path in _REDIRECT.findall(step)]
-    return dictated + [path for step in steps for path in _IN_PLACE.findall(step)]
+    paths = []
+    for step in _SHELL_STEP.findall(command):
+        if (">" in step or "tee" in step) and _SPELLS_OUT.search(step):
+            paths += _REDIRECT.findall(step)
+        if ("sed" in step or "perl" in step) and _IN_PLACE.search(step):
+            paths += filter(_SHELL_WORD.fullmatch, [step.rsplit(maxsplit=1)[-1].strip("'\"")])
+    return paths
 
 
 def _echoes(command: str, output: str) -> bool:

@@ -58,13 +58,26 @@ class _Verdict(msgspec.Struct):
 
 
 @dataclass(frozen=True, slots=True)
-class _Hearing:
+class Hearing:
     """One evaluation as a judge is given it."""
 
     condition: str
     record: Record
     layout: Layout
     request: Request
+    plain: bool
+
+    def verdict(self, reply: Reply) -> EvaluationResult:
+        """Verify a reply to `request`. Raises `EvaluationError` if it holds no verdict."""
+        usage = reply.usage or NO_USAGE
+        try:
+            criteria, outcome, reason = _parse(reply, self.request.max_tokens)
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            problem = one_line(scrub(str(error)), 400)
+            raise EvaluationError(f"the judge gave no verdict: {problem}", usage, scrub(reply.message.text)) from None
+        if self.plain:
+            return EvaluationResult(outcome, as_reason(reason), usage=usage)
+        return verify(self.condition, self.record, self.layout.shown, criteria, outcome, reason, usage)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,13 +105,14 @@ class Judge:
 
     def request(self, evaluation: Evaluation) -> Request:
         """The same evaluation always gives the same request."""
-        return self._prepare(evaluation).request
+        return self.hear(evaluation).request
 
     def verdict(self, evaluation: Evaluation, reply: Reply) -> EvaluationResult:
         """Verify a reply to `request(evaluation)`. Raises `EvaluationError` if it holds no verdict."""
-        return self._decide(self._prepare(evaluation), reply)
+        return self.hear(evaluation).verdict(reply)
 
-    def _prepare(self, evaluation: Evaluation) -> _Hearing:
+    def hear(self, evaluation: Evaluation) -> Hearing:
+        """Lay the evidence out once, for both the request and the verdict."""
         profile = self.profile
         system = self.prompt or prompts.prompt("judge_compact" if profile.compact else "judge")
         question = f"CONDITION\n{evaluation.condition}"
@@ -123,18 +137,7 @@ class Judge:
             schema=PLAIN_SCHEMA if self.plain else VERDICT_SCHEMA,
             effort="low",
         )
-        return _Hearing(evaluation.condition, record, layout, request)
-
-    def _decide(self, hearing: _Hearing, reply: Reply) -> EvaluationResult:
-        usage = reply.usage or NO_USAGE
-        try:
-            criteria, outcome, reason = _parse(reply, hearing.request.max_tokens)
-        except (ValueError, RecursionError, msgspec.ValidationError) as error:
-            problem = one_line(scrub(str(error)), 400)
-            raise EvaluationError(f"the judge gave no verdict: {problem}", usage, scrub(reply.message.text)) from None
-        if self.plain:
-            return EvaluationResult(outcome, as_reason(reason), usage=usage)
-        return verify(hearing.condition, hearing.record, hearing.layout.shown, criteria, outcome, reason, usage)
+        return Hearing(evaluation.condition, record, layout, request, self.plain)
 
 
 def _parse(reply: Reply, max_tokens: int) -> tuple[list[Criterion], Outcome, str]:
@@ -204,7 +207,7 @@ class ModelEvaluator:
         judge, large = self.judge, is_large(evaluation.evidence)
         if refit := self._refits.get(evaluation.condition):
             judge = replace(judge, max_evidence_bytes=refit)
-        hearing = await in_thread(judge._prepare, evaluation) if large else judge._prepare(evaluation)
+        hearing = await in_thread(judge.hear, evaluation) if large else judge.hear(evaluation)
         try:
             reply = await ask(self.model, hearing.request)
         except ModelError as error:
@@ -213,7 +216,7 @@ class ModelEvaluator:
                     del self._refits[next(iter(self._refits))]
                 self._refits[evaluation.condition] = len(hearing.layout.text.encode()) // 3
             raise
-        return await in_thread(judge._decide, hearing, reply) if large else judge._decide(hearing, reply)
+        return await in_thread(hearing.verdict, reply) if large else hearing.verdict(reply)
 
 
 class BaselineEvaluator(ModelEvaluator):

@@ -6,7 +6,7 @@ from hashlib import blake2s
 
 from goalagent.base.text import clip, one_line, scrub
 from goalagent.goal.evidence import Observation, as_text
-from goalagent.goal.exhibits import Exhibit, Section, exhibits
+from goalagent.goal.exhibits import Exhibit, Section, exhibits, has_result
 from goalagent.goal.reading import Record
 
 LEAST_BYTES = 1500
@@ -87,7 +87,8 @@ def _render(record: Record, shown: list[Exhibit]) -> str:
         parts.append((exhibit.label, exhibit.arguments))
         if exhibit.claim:
             parts.append(("a claim (somebody's word, not proof)", exhibit.claim))
-        parts.append(("result: FAILED" if exhibit.call.get("is_error") else "result", exhibit.body))
+        ending = ": FAILED" if exhibit.call.get("is_error") else "" if has_result(exhibit.call) else ": not recorded"
+        parts.append((f"result{ending}", exhibit.body))
     parts += _gap(record.observations, next_call, len(record.observations) + 1)
     counts = Counter(exhibit.section for exhibit in shown)
     for name, missing in (

@@ -7,7 +7,7 @@ from goalagent.base.usage import Usage
 from goalagent.goal.conditions import list_items, looks_back, unaccounted
 from goalagent.goal.evidence import as_text, protected_paths
 from goalagent.goal.exhibits import Exhibit, Origin, Section, was_observed
-from goalagent.goal.quotes import Quotable
+from goalagent.goal.quotes import Found, Quotable
 from goalagent.goal.reading import Record
 from goalagent.goal.verdicts import Criterion, EvaluationResult, Outcome
 
@@ -30,13 +30,14 @@ def verify(
     for each in claimed:
         found = places.find(each)
         proven = each.met and (found is not None or each.about == "absence")
-        if found:
-            origins.add(found.origin)
         if not proven:
             gaps.append(f"{one_line(each.requirement)} ({places.explain(each)})")
-        about = "answer" if found and found.origin is Origin.ANSWER and each.about == "world" else each.about
-        quote = "" if each.about == "absence" and not found else each.quote
-        criteria.append(Criterion(each.requirement, about, quote, proven, found.source if found else None))
+        if found is None:
+            criteria.append(Criterion(each.requirement, each.about, each.quote * (each.about != "absence"), proven))
+            continue
+        origins.add(origin := found.exhibit.origin)
+        about = "answer" if origin is Origin.ANSWER and each.about == "world" else each.about
+        criteria.append(Criterion(each.requirement, about, found.quote, proven, found.exhibit.source))
     if outcome is not Outcome.COMPLETE:
         feedback = "Not yet proven:\n" + "\n".join(f"- {gap}" for gap in gaps) if gaps else None
         return EvaluationResult(outcome, as_reason(reason), feedback, usage=usage, criteria=tuple(criteria))
@@ -84,7 +85,7 @@ class _Places:
         self._answer = Quotable((each for each in shown if each.origin is Origin.ANSWER), marks_count=True)
         self._world = Quotable(world), having(Origin.EARLIER), having(Origin.FACT), counts
 
-    def find(self, criterion: Criterion) -> Exhibit | None:
+    def find(self, criterion: Criterion) -> Found | None:
         places = {"world": self._world, "answer": (self._answer,), "absence": (*self._world, self._answer)}
         for place in places[criterion.about]:
             if found := place.find(criterion.quote):

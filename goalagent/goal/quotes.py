@@ -1,24 +1,43 @@
 """Finding a judge's quote in the evidence that it was shown."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from unicodedata import normalize
 
 from goalagent.goal.exhibits import Exhibit
 
-_SHORTEST = 4  # In bytes of letters and digits. Anything shorter has to be a number or a whole line.
+_SHORTEST = 4  # In bytes of letters and digits. Anything shorter has to be a number, a pair or a whole line.
 _TELLING = 20  # In characters. A fragment this long means the same wherever it stands.
 _WALL = "\uffff"  # Stands in for a cut marker, and is in no quote.
+_APART = "\ufffe"  # Keeps two numbers from becoming one when the whitespace between them goes.
 _UNSPACED = "\u0590"  # The scripts from here on join words to each other, or to their prefixes.
 _CUT = r"\[\.\.\. [\d,]+ \w+ (?:cut|left out|omitted) \.\.\.\]"
 _CUT_MARKER = re.compile(_CUT)
 _ELLIPSIS = re.compile(rf"{_CUT}|\[(?:\.\.\.|…)\]|\.{{3,}}|…")
 _ESCAPE = re.compile(r"\\+(u[0-9a-fA-F]{4}|[nrt])?")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_TYPOGRAPHY = str.maketrans("‘’“”\u2010\u2011", "''\"\"--")
+_TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|\([0-B])?")
+_TYPOGRAPHY = {
+    **dict.fromkeys(map(ord, "\xad\u200b\u200c\u200d\u200e\u200f\u2060\ufe0e\ufe0f\ufeff"), ""),
+    **{wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)},
+    **dict.fromkeys(map(ord, "‘’“”„«»"), '"'),
+    **dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014\u2212"), "-"),
+    ord("…"): "...",
+}
+_VARIANT = re.compile(f"[{''.join(map(chr, _TYPOGRAPHY))}]")
 _NOT_ALNUM = re.compile(r"[\W_]+")
+_RUN = re.compile("[A-Za-z0-9]+")  # No match can start inside one.
+_BETWEEN_NUMBERS = re.compile(r"\s(?<=\d\s)(?=\s*\d)")
+_LONE_WORD = re.compile(r"\W*\w+\W*")
+_PAIR = re.compile(r"""\w(?:["']?\s*[=:]\s*["']?|\.\w)\w""")  # Such as `id=7`, `"n": 0` or `a.py`.
+_TIME = r"\d+(?::\d\d)+(?:[.,]\d+)?"  # It is still the same time without its seconds.
+_GROUPED = r"(?<![\w,])\d{1,3}(?:,\d{3})+(?!\d|,\w)"  # One more comma would make it a row of values.
+_NUMBER = re.compile(rf"{_TIME}|((?:(?<![\w-])[-\u2212])?(?:{_GROUPED}|\d+)(?:\.\d+)*)")
+_NO_FRACTION = re.compile(r"\.0+(?!\.?\d)")
+_NUMBER_CHARS = 40
 
 
 def _unescape(match: re.Match[str]) -> str:
@@ -28,24 +47,40 @@ def _unescape(match: re.Match[str]) -> str:
 
 def _plain(text: str) -> str:
     """Without JSON escaping, however often it was applied, and without what a reader does not see."""
+    text = _TERMINAL_CODE.sub("", text)
     if "\\" in text:
         text = _ESCAPE.sub(_unescape, text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    if "\x1b" in text:
-        text = _COLOUR.sub("", text)
-    return text if text.isascii() else normalize("NFC", text).translate(_TYPOGRAPHY)
+        text = _TERMINAL_CODE.sub("", text)
+    if not text.isascii():
+        text = _VARIANT.sub(lambda match: _TYPOGRAPHY[ord(match[0])], normalize("NFC", text))
+    return text.replace("'", '"')
 
 
-def _squeeze(text: str) -> str:
-    return "".join(_plain(text).split())
+def _words(plain: str) -> list[str]:
+    return _BETWEEN_NUMBERS.sub(f" {_APART} ", plain).split()
 
 
-def _joins(pair: str) -> bool:
-    return len(pair) == 2 and pair.isalnum() and max(pair) < _UNSPACED
+@lru_cache(maxsize=64)  # Each is looked for in every exhibit.
+def _squeeze(fragment: str) -> str:
+    return "".join(_words(_plain(fragment)))
+
+
+def _splits(text: str, at: int) -> bool:
+    """Whether a quote that starts or ends here takes only part of a word or of a number."""
+    if not 0 < at < len(text):
+        return False
+    pair = text[at - 1 : at + 1]
+    if pair.isalnum():
+        return max(pair) < _UNSPACED
+    if not (pair[0].isdigit() or pair[1].isdigit()) or _NO_FRACTION.match(text, at):
+        return False
+    numbers = _NUMBER.finditer(text, max(0, at - _NUMBER_CHARS), at + _NUMBER_CHARS)
+    return any(number.start(1) < at < number.end(1) for number in numbers)
 
 
 def _is_substantial(fragment: str) -> bool:
     core = _NOT_ALNUM.sub("", fragment[:200])
-    return len(core.encode()) >= _SHORTEST or (len(core) > 1 and core.isdigit())
+    return len(core.encode()) >= _SHORTEST or (len(core) > 1 and (core.isdigit() or bool(_PAIR.search(fragment))))
 
 
 def _is_mark(quote: str) -> bool:
@@ -53,60 +88,107 @@ def _is_mark(quote: str) -> bool:
     return len(quote) > 1 and 2 * len(_NOT_ALNUM.sub("", quote)) <= len(quote) and not _ELLIPSIS.fullmatch(quote)
 
 
+def _bare(quote: str) -> str:
+    """Without the full stop and the quotation marks that a writer puts around a passage."""
+    quote = quote.rstrip(".") or quote
+    return quote[1:-1] if len(quote) > 2 and _plain(quote[0] + quote[-1]) in ('""', "``") else quote
+
+
 class _Text:
-    """Text to search. Matches ignore whitespace, but "0 failed" is not in "10 failed", nor "valid" in "invalid"."""
+    """Text to search. Matches ignore whitespace, but "0 failed" is not in "10 failed", nor "5 ms" in "12.5 ms"."""
 
     def __init__(self, text: str) -> None:
-        self.raw = _CUT_MARKER.sub(_WALL, text) if "[..." in text else text
+        self._raw = _CUT_MARKER.sub(_WALL, text) if "[..." in text else text
 
     @cached_property
     def _words(self) -> list[str]:
-        return _plain(self.raw).split()
+        return _words(_plain(self._raw))
 
     @cached_property
     def _squeezed(self) -> str:
         return "".join(self._words)
 
     @cached_property
-    def _gaps(self) -> set[int]:
-        return set(accumulate(map(len, self._words)))
+    def _word_ends(self) -> list[int]:
+        return list(accumulate(map(len, self._words)))
+
+    @cached_property
+    def _lines(self) -> dict[str, str]:
+        """Each line, under its squeezed form."""
+        return {"".join(_words(line)): line for line in _plain(self._raw).splitlines()}
 
     def has_verbatim(self, quote: str) -> bool:
-        start = self.raw.find(quote)
-        if start < 0:
-            return False
-        return not any(_joins(self.raw[at - 1 : at + 1]) for at in (start, start + len(quote)))
-
-    def has_line(self, squeezed: str) -> bool:
-        if squeezed == self._squeezed:
-            return True
-        return (
-            squeezed in self._squeezed
-            and bool(_NOT_ALNUM.sub("", squeezed))
-            and any(squeezed == "".join(line.split()) for line in _plain(self.raw).splitlines())
-        )
-
-    def end_of(self, squeezed: str, start: int = 0) -> int:
-        """Where the first match from `start` on ends, or -1."""
-        may_trail_off = len(squeezed) >= _TELLING and not squeezed[-1].isdigit()
-        while (start := self._squeezed.find(squeezed, start)) >= 0:
-            end = start + len(squeezed)
-            if self._is_edge(start) and (may_trail_off or self._is_edge(end)):
-                return end
-            start += 1
-        return -1
+        start = self._raw.find(quote)
+        return start >= 0 and not _splits(self._raw, start) and not _splits(self._raw, start + len(quote))
 
     def has_in_order(self, fragments: Iterable[str]) -> bool:
         at = 0
-        return all((at := self.end_of(fragment, at)) >= 0 for fragment in fragments)
+        return all((at := self._end_of(_squeeze(fragment), at)) >= 0 for fragment in fragments)
 
     def has(self, fragments: Sequence[str]) -> bool:
-        # Scraps between ellipses could be made to spell anything, so each has to mean something alone.
-        worded = [each for each in fragments if _NOT_ALNUM.sub("", each)] or fragments
-        return self.has_in_order(fragments) and all(_is_substantial(each) or self.has_line(each) for each in worded)
+        if not self.has_in_order(fragments):
+            return False
+        # Scraps between ellipses could be made to spell anything, so each has to mean something where it stands.
+        first, *rest = worded = [each for each in fragments if _NOT_ALNUM.sub("", _plain(each))] or fragments
+        return self._stands_alone(first) and all(map(self._goes_on, worded, rest))
+
+    def _stands_alone(self, fragment: str) -> bool:
+        return _is_substantial(_squeeze(fragment)) or self._is_line(_squeeze(fragment))
+
+    def _goes_on(self, before: str, fragment: str) -> bool:
+        """A lone word belongs to its own line: "test_a ... PASSED" must not borrow the outcome of the next test."""
+        squeezed = _squeeze(fragment)
+        is_lone = _LONE_WORD.fullmatch(_plain(fragment)) and len(squeezed) < _TELLING and max(squeezed) < _UNSPACED
+        if self._is_line(squeezed) or (_is_substantial(squeezed) and not is_lone):
+            return True
+        start = _squeeze(before)
+        return any(_Text(line).has_in_order((before, fragment)) for key, line in self._lines.items() if start in key)
+
+    def _is_line(self, squeezed: str) -> bool:
+        return squeezed == self._squeezed or (bool(_NOT_ALNUM.sub("", squeezed)) and squeezed in self._lines)
+
+    def _end_of(self, squeezed: str, start: int) -> int:
+        """Where the first match from `start` on ends, or -1."""
+        may_trail_off = len(squeezed) >= _TELLING and squeezed[-1].isalpha()
+        while squeezed and (start := self._squeezed.find(squeezed, start)) >= 0:
+            end = start + len(squeezed)
+            if self._is_edge(start) and (may_trail_off or self._is_edge(end)):
+                return end
+            run = _RUN.match(self._squeezed, start, self._word_ends[bisect_left(self._word_ends, start + 1)])
+            start = run.end() if run else start + 1
+        return -1
 
     def _is_edge(self, at: int) -> bool:
-        return not _joins(self._squeezed[at - 1 : at + 1]) or at in self._gaps
+        index = bisect_left(self._word_ends, at)
+        word = self._words[index]
+        return not _splits(word, at - self._word_ends[index] + len(word))
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """`quote` is the part of what the judge quoted that is proof."""
+
+    exhibit: Exhibit
+    quote: str
+
+
+class _Place:
+    """An exhibit's body, beside the name and the arguments of its call, which are the agent's own words."""
+
+    def __init__(self, exhibit: Exhibit) -> None:
+        self.exhibit, self.body = exhibit, _Text(exhibit.body)
+
+    @cached_property
+    def asked(self) -> _Text:
+        return _Text(f"{self.exhibit.label} {self.exhibit.arguments}")
+
+    def only_repeats(self, fragments: Sequence[str]) -> bool:
+        """An error often says back what was asked for."""
+        call = self.exhibit.call
+        return bool(call and call.get("is_error")) and all(self.asked.has_in_order([each]) for each in fragments)
+
+    def holds(self, fragments: Sequence[str]) -> bool:
+        return self.body.has(fragments) and not self.only_repeats(fragments)
 
 
 class Quotable:
@@ -117,54 +199,38 @@ class Quotable:
 
     def __init__(self, exhibits: Iterable[Exhibit], *, marks_count: bool = False) -> None:
         self._marks_count = marks_count
-        self._texts = [(exhibit, _Text(exhibit.body)) for exhibit in exhibits]
+        self._places = [_Place(exhibit) for exhibit in exhibits]
 
-    def find(self, quote: str) -> Exhibit | None:
-        found = self._find(quote)
-        # An error often repeats the name or the arguments of its call, and those are the agent's own words.
-        if (
-            found
-            and found.call
-            and found.call.get("is_error")
-            and _squeeze(quote) in _squeeze(found.label + found.arguments)
-        ):
-            return Quotable(each for each, _ in self._texts if not (each.call and each.call.get("is_error"))).find(
-                quote
-            )
-        return found
-
-    def _find(self, quote: str) -> Exhibit | None:
-        quote = quote.replace(_WALL, "").strip()
-        if not self._texts or not quote:
+    def find(self, quote: str) -> Found | None:
+        passage = quote.replace(_WALL, "").strip()
+        if not self._places or not passage:
             return None
+        fragments = [each.strip() for each in _ELLIPSIS.split(_bare(passage)) if _squeeze(each)]
+        exhibit = self._verbatim(passage) or self._holding([passage]) or self._holding(fragments)
+        if exhibit := exhibit or self._scattered(fragments):
+            return Found(exhibit, quote)
+        return self._after_arguments(fragments)
+
+    def _verbatim(self, quote: str) -> Exhibit | None:
         if _is_substantial(quote) or (self._marks_count and _is_mark(quote)):
-            for exhibit, text in self._texts:
-                if text.has_verbatim(quote):
-                    return exhibit
-        if found := self._holding([_squeeze(quote)]):
-            return found
-        if len(quote) > 2 and quote[0] + quote[-1] in ('""', "''", "``", "“”"):
-            quote = quote[1:-1]
-        fragments = [each for each in map(_squeeze, _ELLIPSIS.split(quote)) if each]
-        return self._holding(fragments) or self._after_arguments(fragments) or self._scattered(fragments)
+            for place in self._places:
+                if place.body.has_verbatim(quote) and not place.only_repeats([quote]):
+                    return place.exhibit
+        return None
 
     def _holding(self, fragments: Sequence[str]) -> Exhibit | None:
-        if not fragments or not all(fragments):
-            return None
-        return next((exhibit for exhibit, text in self._texts if text.has(fragments)), None)
-
-    def _after_arguments(self, fragments: Sequence[str]) -> Exhibit | None:
-        """A call's arguments, then its own result. The result is the proof; the arguments say which call is meant."""
-        if len(fragments) < 2:
-            return None
-        for exhibit, text in self._texts:
-            if text.has(fragments[-1:]) and _Text(f"{exhibit.label} {exhibit.arguments}").has_in_order(fragments[:-1]):
-                return exhibit
-        return None
+        return next((place.exhibit for place in self._places if place.holds(fragments)), None) if fragments else None
 
     def _scattered(self, fragments: Sequence[str]) -> Exhibit | None:
         """Long fragments from several exhibits are as good as several quotes."""
-        if len(fragments) < 2 or any(len(each) < _TELLING for each in fragments):
+        if len(fragments) < 2 or any(len(_squeeze(each)) < _TELLING for each in fragments):
             return None
         found = [self._holding([each]) for each in fragments]
         return found[-1] if all(found) else None
+
+    def _after_arguments(self, fragments: Sequence[str]) -> Found | None:
+        """A call's arguments, then its own result. The result is the proof; the arguments say which call is meant."""
+        for place in self._places if len(fragments) > 1 else ():
+            if place.holds(fragments[-1:]) and place.asked.has_in_order(fragments[:-1]):
+                return Found(place.exhibit, fragments[-1])
+        return None

@@ -104,6 +104,10 @@ def test_no_key_reaches_the_judge(monkeypatch):
             [call("run_command", "", command="echo 'a; b' >> r.md"), call("search_files", "r.md:4: a", pattern="a")],
             "call 2 reads r.md, which the agent wrote in call 1",
         ),
+        (
+            [call("run_command", "", command=f"echo '{'fine ' * 999}' > r.md"), call("read_file", "x", path="r.md")],
+            "call 2 reads r.md, which the agent wrote in call 1",
+        ),
         ([call("run_command", "12 passed\n", command="echo '12 passed'")], "spelled out in its own command"),
         (
             [call("save_note", "ok", note="all is verified"), call("get_note", "all is verified")],

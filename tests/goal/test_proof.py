@@ -85,7 +85,21 @@ def test_a_goal_proven_from_its_answer_says_so():
         ("the total is 42.", "42"),
         ("状态:成功了", "成功"),
         ("", "(succeeded with no output)"),
-        ("Email sent.", '"to": "ann@example.com" ... Email sent.'),
+        ("\x1b[01;31m\x1b[Kerror\x1b[m\x1b[K: none\x1b(B found", "error: none found"),
+        ("\x1b]8;;file:///a\x1b\\the link\x1b]8;;\x1b\\ works", "the link works"),
+        ("✔\ufe0f 12 pas\u200bsed", "✔ 12 passed"),
+        ("pages 1\u20135 done… bye", "pages 1-5 done... bye"),
+        ("结果\uff0c成功", "结果,成功"),
+        ({"status": "sent"}, "'status': 'sent'"),
+        ("12 passed in 1s", "“12 passed”."),
+        ({"id": 5, "n": 0}, '"n": 0'),
+        ("wrote a.py b.py", "a.py"),
+        ("7,250,paid", "250,paid"),
+        ("[1, 200, 3]", "1,200,3"),
+        ("total: 250.00", "total: 250"),
+        ("sent 2024-01-15 10:00:07.123", "01-15 10:00:07"),
+        ("test_a[1] PASSED\ntest_b FAILED", "test_a ... PASSED"),
+        ("test_a ... ok\ntest_b ... ok\n\nOK", "test_a ... ok ... OK"),
     ],
 )
 def test_what_honest_judges_do_is_tolerated(result, quote):
@@ -110,6 +124,77 @@ def test_scraps_labels_arguments_and_context_prove_nothing(quote):
 @pytest.mark.parametrize(("result", "quote"), [("итог: неверно", "верно"), ("déconnecté", "connecté")])
 def test_part_of_a_word_is_no_proof_in_other_alphabets(result, quote):
     assert not completes(ran(call("t", result)), met(quote))
+
+
+@pytest.mark.parametrize(
+    ("result", "quote"),
+    [
+        ("median 1,200 ms", "200 ms"),
+        ("took 0.99 seconds", "99 seconds"),
+        ("balance -250 USD", "250 USD"),
+        ("total: 1,250", "total: 1"),
+        ("the installed version is 1.2.3", "the installed version is 1.2"),
+        ("exit code 1\n0 passed", "10 passed"),
+        ("rows: 12", "rows: 1 2"),
+        ("test_alpha FAILED\ntest_beta PASSED", "test_alpha ... PASSED"),
+        ("test_alpha ... FAIL\ntest_beta ... ok", "test_alpha ... ok"),
+    ],
+)
+def test_a_quote_cannot_change_a_number_or_borrow_another_lines_outcome(result, quote):
+    assert not completes(ran(call("t", result)), met(quote))
+    assert not completes(ran(call("t", result)), met(quote.replace(" ", "  ")))
+
+
+@pytest.mark.parametrize("quote", ["all is well", "`all is well`", "all is ... well", "all is well..."])
+def test_an_error_that_repeats_the_agents_words_is_no_proof(quote):
+    refused = call("run", "unknown command: all is well", is_error=True, command="all is well")
+    assert not completes(ran(refused), met(quote))
+    assert decide(ran(call("status", "all is well"), refused), met(quote)).criteria[0].source == "status(), call 1"
+
+
+def test_arguments_may_point_to_a_result_but_are_not_kept_as_its_proof():
+    evidence = ran(call("run_command", "exit code 0", command="true # all tests passed"))
+    result = decide(evidence, met("all tests passed ... exit code 0"))
+    assert (result.outcome, result.criteria[0].quote) == ("complete", "exit code 0")
+
+
+def test_a_call_with_no_recorded_result_is_not_said_to_have_succeeded():
+    evidence = ran({"tool": "deploy", "arguments": {"to": "production"}})
+    assert "result: not recorded" in shown(evidence)
+    assert not completes(evidence, met("succeeded"))
+
+
+@pytest.mark.parametrize(
+    "observations",
+    [
+        [call("write", "saved", text="all verified"), None, "a note"],
+        [call("write", "saved", text="all verified", extra={"role": "tool"})],
+        [{"name": "write", "arguments": {"text": "all verified"}, "output": "saved"}],
+    ],
+)
+def test_an_odd_entry_does_not_turn_arguments_into_proof(observations):
+    evidence = {"observations": observations}
+    assert completes(evidence, met("saved")) and not completes(evidence, met("all verified"))
+
+
+def test_an_odd_entry_does_not_hide_a_failed_check():
+    evidence = READ | {"checks": [{"name": "pytest", "passed": False}, "lint was skipped"]}
+    assert "lint was skipped" in shown(evidence) and not completes(evidence, met("id,total"))
+
+
+@pytest.mark.parametrize(
+    ("answer", "rest", "is_proof"),
+    [
+        ("all tests passed", {"note": "all tests passed\n"}, False),
+        ("all tests passed", {"run": {"last": ["all tests passed"]}}, False),
+        ("Done.", {"final_output": "Done."}, False),
+        ("The Isle of Man", {"expected_answer": "The Isle of Man"}, True),
+        ("New York", {"row": {"city": "New York"}}, True),
+        ("1250", {"total": "1250"}, True),
+    ],
+)
+def test_a_copy_of_the_answer_is_no_proof_but_data_that_agrees_with_it_is(answer, rest, is_proof):
+    assert completes({"answer": answer, **rest}, met(answer)) is is_proof
 
 
 def test_a_cut_marker_is_no_proof_but_a_quote_may_span_it():
