@@ -43,10 +43,21 @@ def size_bound(value: Json, profile: Profile) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Asked:
-    """A request's conversation, and all else in it apart from its output cap."""
+    """A request's conversation, and all else in it apart from its output cap.
 
-    items: list[Json]
+    `items` is a JSON array, as it was sent: only what is new in it has to be decoded.
+    """
+
+    items: bytes
     setting: dict[str, Json]
+
+    def after(self, before: "Asked") -> Json:
+        """The items that this adds to `before`, or `None` if it does not begin with them."""
+        end = len(before.items) - 1
+        if self.setting != before.setting or not self.items.startswith(memoryview(before.items)[:end]):
+            return None
+        rest = self.items[end:]
+        return msgspec.json.decode(b"[" + rest.removeprefix(b",")) if rest.startswith((b",", b"]")) else None
 
 
 class Sizes:
@@ -66,9 +77,9 @@ class Sizes:
             least = profile.context_window
         if previous := setting.get("previous_response_id"):
             earlier = next((tokens for _, id, tokens in reported if id == previous), profile.context_window)
-            return max(least, earlier + size_bound((asked.items, setting), profile))
+            return max(least, earlier + size_bound((msgspec.json.decode(asked.items), setting), profile))
         for before, _, tokens in reported:
-            if before.setting == setting and before.items == asked.items[: len(before.items)]:
-                return max(least, tokens + size_bound(asked.items[len(before.items) :], profile))
+            if (added := asked.after(before)) is not None:
+                return max(least, tokens + size_bound(added, profile))
         prompts = _TOOL_PROMPT_TOKENS * sum(kind not in ("function", "custom") for kind in kinds)
-        return max(least, prompts + size_bound((asked.items, setting), profile))
+        return max(least, prompts + size_bound((msgspec.json.decode(asked.items), setting), profile))

@@ -6,19 +6,20 @@ from functools import partial
 from typing import Any, cast
 from uuid import UUID
 
+from pydantic_core import to_jsonable_python
+
 from goalagent.agent.delegation import delegate_tool
 from goalagent.agent.session import Session, current_session
 from goalagent.base.calls import in_thread
 from goalagent.base.errors import InvalidValueError, MissingExtraError, ToolError
 from goalagent.base.schemas import to_text
 from goalagent.base.usage import Usage
-from goalagent.base.values import MAX_AMOUNT, Json
+from goalagent.base.values import MAX_AMOUNT, Json, json_copy
 from goalagent.integrations.hearsay import run_tool
 from goalagent.integrations.plain_loop import plain
 from goalagent.integrations.purse import Purse, current_purse
 from goalagent.integrations.wire import is_on_the_wire
 from goalagent.integrations.worker import FrameworkWorker, History, no_approvals
-from goalagent.models.messages import ToolSpec
 from goalagent.models.model import Price
 from goalagent.models.openai_common import flag_error
 from goalagent.orchestration.spawner import DELEGATE
@@ -29,7 +30,7 @@ try:
     from langchain_core.messages import HumanMessage, RemoveMessage, ToolMessage, messages_from_dict, messages_to_dict
     from langchain_core.runnables.config import merge_configs
     from langchain_core.tools import BaseTool, StructuredTool
-    from langchain_core.utils.function_calling import convert_to_openai_tool
+    from langchain_core.utils.function_calling import convert_to_openai_function, convert_to_openai_tool
     from langgraph.graph.message import REMOVE_ALL_MESSAGES
     from langgraph.prebuilt import ToolNode
     from langgraph.pregel import Pregel
@@ -46,17 +47,16 @@ def _in_force() -> tuple[Session, Purse, History] | None:
     return attempt if attempt and attempt[0] is current_session.get() else None
 
 
-def _as_tool(spec: ToolSpec) -> BaseTool:
-    def outside_a_goal(**_: Json) -> str:
-        return f"Error: {DELEGATE} works only in a goal, and through GoalMiddleware or goal_tool_node."
-
-    return StructuredTool(
-        name=spec.name, description=spec.description, args_schema=spec.parameters, func=outside_a_goal
-    )
+def _outside_a_goal(**_: Json) -> str:
+    return f"Error: {DELEGATE} works only in a goal, and through GoalMiddleware or goal_tool_node."
 
 
-delegate_subgoal = _as_tool(delegate_tool().spec)
+_SPEC = delegate_tool().spec
+delegate_subgoal: BaseTool = StructuredTool(
+    name=_SPEC.name, description=_SPEC.description, args_schema=_SPEC.parameters, func=_outside_a_goal
+)
 """For `model.bind_tools`, in a graph that you build yourself."""
+_DEFINITION = convert_to_openai_function(delegate_subgoal)  # Or LangChain would convert it at each call.
 
 
 class GoalMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -70,9 +70,9 @@ class GoalMiddleware(AgentMiddleware[Any, Any, Any]):
         session, purse, history = attempt
         if not session.in_tool:
             history.keep(request.state["messages"])
-        tools = [tool for tool in _without_delegation(request).tools if session.offers(_name_of(tool))]
+        tools = [tool for tool in request.tools if (name := _name_of(tool)) != DELEGATE and session.offers(name)]
         if spec := session.delegate_spec:
-            tools.append(_as_tool(spec))
+            tools.append(json_copy(_DEFINITION) | {"description": spec.description})
         request, model = request.override(tools=tools), request.model
         if is_on_the_wire(model):
             return await handler(request)
@@ -216,7 +216,7 @@ class LangChainWorker(FrameworkWorker):
         super().__init__([name for node in nodes for name in node.tools_by_name], prices)
 
     def dump(self, messages: list[Any]) -> list[Json]:
-        return list(plain(messages_to_dict(messages)))
+        return list(to_jsonable_python(messages_to_dict(messages), fallback=str))
 
     def load(self, stored: list[Json]) -> list[Any]:
         return list(messages_from_dict(plain(stored)))

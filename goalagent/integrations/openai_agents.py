@@ -105,9 +105,15 @@ class _Attempt:
         spec = self._session.delegate_spec or delegate_tool().spec
         delegate = agents.FunctionTool(spec.name, spec.description, spec.parameters, self._delegate, False)
 
+        known: list[dict[str, Any]] = []
+        adapted: list[Any] = []
+
         async def get_all_tools(context: Any) -> list[Any]:
             found = await agents.Agent.get_all_tools(agent, context)
-            return [*(self._tool(each) if isinstance(each, agents.FunctionTool) else each for each in found), delegate]
+            if (fields := [dict(vars(each)) for each in found]) != known:  # A tool's copy checks its schema again.
+                known[:] = fields
+                adapted[:] = [self._tool(each) if isinstance(each, agents.FunctionTool) else each for each in found]
+            return [*adapted, delegate]
 
         agent.tools = [t for t in agent.tools if isinstance(t, agents.FunctionTool) or self._session.offers(t.name)]
         agent.get_all_tools = get_all_tools
@@ -138,6 +144,8 @@ class _Attempt:
             invoke._on_handled_error = note
 
         async def run(context: Any, arguments: str) -> Any:
+            failed.discard(context.tool_call_id)  # Some servers use an id again.
+
             def read(result: Any) -> tuple[str, bool]:
                 return to_text(result), context.tool_call_id in failed
 

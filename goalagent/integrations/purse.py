@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from goalagent.agent.loop import OUTPUT_TOKENS
 from goalagent.agent.session import Session
-from goalagent.base.calls import finish, run_sync
+from goalagent.base.calls import run_sync
 from goalagent.base.errors import GoalAgentError, InvalidValueError
 from goalagent.base.usage import NO_USAGE, Usage
 from goalagent.base.values import Json
@@ -103,11 +103,9 @@ class Purse:
 
     async def settle(self, ticket: Ticket, outcome: Reply | BaseException | None) -> None:
         """Close a call's hold, once. With `None`, it went well and used `ticket.usage`."""
-        if ticket in self._open:
-            self._open.discard(ticket)
-            await finish(asyncio.ensure_future(self._settle(ticket, outcome)))
-
-    async def _settle(self, ticket: Ticket, outcome: Reply | BaseException | None) -> None:
+        if ticket not in self._open:
+            return
+        self._open.discard(ticket)
         reply = outcome if isinstance(outcome, Reply) else None
         error = outcome if isinstance(outcome, BaseException) else None
         usage = reply.usage if reply else ticket.usage

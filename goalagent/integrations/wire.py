@@ -118,8 +118,13 @@ def _also_anthropic(kind: Any) -> type[GoalAgentError]:
 def _with_body(httpx: Any, request: Any, body: bytes | None) -> Any:
     if body is None:
         return request
-    headers = [pair for pair in request.headers.raw if pair[0].lower() != b"content-length"]
-    return httpx.Request(request.method, request.url, headers=headers, content=body, extensions=request.extensions)
+    # Given a stream, httpx takes the headers as they are, which is much quicker.
+    stream, extensions = httpx.ByteStream(body), request.extensions
+    changed = httpx.Request(request.method, request.url, headers=request.headers, stream=stream, extensions=extensions)
+    if "content-length" in changed.headers:
+        changed.headers["content-length"] = str(len(body))
+    changed.read()
+    return changed
 
 
 def _is_events(response: Any) -> bool:

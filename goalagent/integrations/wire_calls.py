@@ -28,6 +28,7 @@ _PROVIDERS = {"/chat/completions": "openai-chat", "/responses": "openai", "/v1/m
 _CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _ABOUT_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 _INPUTS = {"messages", "input", "prompt", "previous_response_id", "conversation"}
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _LEAST_THINKING = 1024
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _NO_CHOICES = re.compile(rb'"choices":\s*\[\s*\]')
@@ -40,6 +41,14 @@ def _adapter(provider: str, model: str, base_url: str) -> tuple[HostedModel, str
     adapter = hosted_adapter(provider)(model, base_url=base_url, api_key=NO_KEY)
     sample = msgspec.json.decode(adapter.body(Request([UserMessage("?")])))
     return adapter, next(name for name in _CAPS if name in sample)
+
+
+def _fields(content: bytes) -> dict[str, msgspec.Raw]:
+    try:
+        return _FIELDS.decode(content)
+    except msgspec.DecodeError:  # `json.dumps` writes NaN and half a surrogate pair, and some servers take them.
+        lenient = json.loads(content, parse_constant=lambda _: None)
+        return _FIELDS.decode(json.dumps(lenient, ensure_ascii=False).encode(errors="replace"))
 
 
 def _count(value: Json) -> int | None:
@@ -69,9 +78,9 @@ class WireCall:
         self._listeners = listeners.get()
         self._choices = _count(body.get("n")) or 1
         listed = self._adapter.list_field
-        items = body.get(listed) or []
+        items = bytes(body.get(listed, b"[]"))
         setting = {name: value for name, value in body.items() if name != listed and name not in _CAPS}
-        self._asked = Asked(items if isinstance(items, list) else [items], setting)
+        self._asked = Asked(items if items.startswith(b"[") else b"[%s]" % items, setting)
         options = body.get("stream_options") or {}
         self._adds_usage = body.get("stream") and path == "/chat/completions" and not options.get("include_usage")
         keep_secret(request.headers.get("x-api-key"), request.headers.get("authorization", "").partition(" ")[2])
@@ -83,10 +92,13 @@ class WireCall:
         if path is None:
             return None
         try:
-            body = msgspec.json.decode(request.content)
-        except (ValueError, RuntimeError):  # An upload, or not JSON.
+            fields = _fields(request.content)
+            # The conversation is left as it was sent, so that a call costs about the same at any length.
+            listed = hosted_adapter(_PROVIDERS[path]).list_field
+            body = {name: raw if name == listed else msgspec.json.decode(raw) for name, raw in fields.items()}
+        except (ValueError, RuntimeError):  # An upload, or not a JSON object.
             return None
-        if not isinstance(body, dict) or not body.keys() & _INPUTS:
+        if not body.keys() & _INPUTS:
             return None
         # An Azure deployment, or a server with one model, needs no name.
         if isinstance(body.get("model", "" if path == "/chat/completions" else None), str):

@@ -204,7 +204,7 @@ def test_a_bound_is_never_below_one_token_for_each_byte(edits):
     sizes, items = Sizes(), []
     for kept, text in edits:
         items = [*items[:kept], {"role": "user", "content": text}]
-        asked, tokens = Asked(items, {}), sum(len(item["content"].encode()) for item in items)
+        asked, tokens = Asked(json.dumps(items).encode(), {}), sum(len(item["content"].encode()) for item in items)
         assert sizes.bound(asked, Profile()) >= tokens
         sizes.note(asked, None, tokens)
 
@@ -302,3 +302,16 @@ def test_a_loop_that_leaves_at_the_finish_reason_pays_what_it_used(bench):
     with bench.metered():
         next(each for each in bench.chat(stream=True) if each.choices[0].finish_reason)
         assert (bench.pool.spent.tokens, bench.pool.held.tokens) == (15, 0)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("odd", [{}, {"user": "cut in an emoji: \ud83d"}, {"temperature": float("nan")}])
+def test_a_request_that_was_encoded_by_hand_is_metered(bench, odd, indent):
+    with bench.metered():
+        for messages in (HELLO, [*HELLO, {"role": "user", "content": "é" * 3000}]):
+            body = json.dumps({"model": "mine", "messages": messages} | odd, indent=indent)
+            sent = bench.http.post("http://provider.invalid/chat/completions", content=body).request
+
+    assert (bench.pool.spent.tokens, bench.sent[1]["messages"]) == (30, messages)
+    assert 5900 < bench.held[1] - bench.held[0] < 6100
+    assert int(sent.headers["content-length"]) == len(sent.content) != len(body)
