@@ -25,7 +25,7 @@ IGNORE_CASE = sys.platform == "darwin"
 
 _SECRET_FILE = re.compile(
     r"\.env(?!.*[._-](example|sample|template|dist)$)([._~-].*)?|\.envrc|\.netrc|\.pgpass"
-    r"|id_(rsa|dsa|ecdsa|ed25519)([_-][^.]*)?|.*(?<!example)(?<!sample)\.(env|pem|key|p12|pfx|ppk)",
+    r"|id_(rsa|dsa|ecdsa|ed25519)([_-][^.]*)?|.*+(?<=\.(env|pem|key|p12|pfx|ppk))(?<!example....)(?<!sample....)",
     re.IGNORECASE,
 )
 
@@ -57,6 +57,11 @@ class Folder:
             return True
         # Only files: a folder called .env is a virtualenv.
         return not is_folder and is_secret(path, self._hidden)
+
+    def hidden_files(self, prefix: str, names: list[str]) -> set[str]:
+        """The same for many files of one folder, at a fraction of the cost."""
+        secrets = (name for name in filter(_SECRET_FILE.fullmatch, names) if is_secret(prefix + name, self._hidden))
+        return {*self._hidden.fitting(prefix, names), *secrets}
 
     def resolve(self, given: str, *, write: bool = False) -> str:
         """The real path that a model means, or a `ToolError` if either that or the name given is out of bounds."""
@@ -109,14 +114,7 @@ class Folder:
     def open(self, path: str) -> BinaryIO:
         """Open a regular file for reading. Raises `OSError` for anything else, and never waits on a pipe."""
         with self.parent(path) as (parent, name):
-            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
-        mode = os.fstat(descriptor).st_mode
-        if stat.S_ISREG(mode):
-            return open(descriptor, "rb")
-        os.close(descriptor)
-        if stat.S_ISDIR(mode):
-            raise IsADirectoryError(errno.EISDIR, "It is a folder")
-        raise OSError(errno.EINVAL, "It is not a regular file")
+            return open(open_regular(parent, name)[0], "rb")
 
     def write(self, path: str, content: bytes, mode: int | None, ready: Callable[[int], None] | None = None) -> None:
         """Replace a file in one step. With a link's `mode`, `content` is its target; with none, the file is new.
@@ -147,6 +145,23 @@ class Folder:
             finally:
                 with suppress(FileNotFoundError):
                     os.unlink(temporary, dir_fd=parent)
+
+
+def open_regular(parent: int, name: str) -> tuple[int, int]:
+    """The descriptor and size of a regular file in an open folder."""
+    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+    found = os.fstat(descriptor)
+    if stat.S_ISREG(found.st_mode):
+        return descriptor, found.st_size
+    os.close(descriptor)
+    if stat.S_ISDIR(found.st_mode):
+        raise IsADirectoryError(errno.EISDIR, "It is a folder")
+    raise OSError(errno.EINVAL, "It is not a regular file")
+
+
+def is_settled(changed_ns: int, now_ns: int) -> bool:
+    """Whether the next change will show. Times move in steps, and on old disks in whole seconds."""
+    return changed_ns < now_ns - (50_000_000 if changed_ns % 1_000_000 else 2_000_000_000)
 
 
 def is_secret(path: str, hide: Globs) -> bool:

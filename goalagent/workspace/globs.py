@@ -35,11 +35,19 @@ class Globs:
 
     def decide(self, path: str, is_folder: bool) -> bool | None:
         """What the last pattern that fits this very path says: false for a `!` pattern, and `None` if none fits."""
+        if not self._matchers[is_folder]:
+            return None
         text, last = path.replace("\n", "\0").replace("/", "\n"), -1
         for anchored, match in self._matchers[is_folder]:
             if found := match(text if anchored else text[text.rfind("\n") + 1 :]):
                 last = max(last, int((found.lastgroup or "")[1:]))
         return None if last < 0 else self._positive[last]
+
+    def fitting(self, prefix: str, names: Iterable[str]) -> list[str]:
+        """Those of a folder's files that the patterns take in."""
+        if self.covers(prefix[:-1], True):
+            return list(names)
+        return [name for name in names if self.decide(prefix + name, False)] if self._matchers[False] else []
 
     def covers(self, path: str, is_folder: bool = False) -> bool:
         """Whether the patterns take in this path, or a folder above it."""

@@ -4,24 +4,32 @@ Each snapshot is a commit under `refs/tags/TOKEN`. Trees keep a file's full perm
 back private. Callers hold the repository's lock.
 """
 
+import hashlib
+import io
 import marshal
 import os
 import stat
+import struct
 import time
+import zlib
+from binascii import unhexlify
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from dulwich.object_store import DiskObjectStore
 from dulwich.objects import Blob, Commit, ObjectID, ShaFile, Tree, parse_tree
-from dulwich.pack import write_pack
+from dulwich.pack import pack_object_header, write_pack_index
 
 Entry: TypeAlias = tuple[int, ObjectID]
 """A file's mode and the id of its content."""
 Files: TypeAlias = dict[str, Entry]
+Stamps: TypeAlias = dict[str, tuple[int, ...]]
+"""By name, what shows whether a file has changed."""
+Cached: TypeAlias = tuple[bytes, bytes]
+"""A folder's `Stamps` and `Files` when they were last read. They stay packed: most folders are only compared."""
 
 NOT_COPIED = 0o160000
 """The mode of a file too large or unreadable. Its id stands for its size and times; git expects no object for it."""
@@ -29,7 +37,6 @@ NOT_COPIED = 0o160000
 _BATCH_BYTES = 32_000_000
 _BATCH_OBJECTS = 20_000
 _MOST_LOOSE = 16
-_CACHE_PART_ROWS = 2_000
 
 
 class Repository:
@@ -41,10 +48,10 @@ class Repository:
                 folder.mkdir(parents=True, exist_ok=True)
             (path / "HEAD").write_text("ref: refs/heads/main\n")
         self._store = _open(path)
-        self._waiting: dict[ObjectID, ShaFile] = {}
+        self._waiting: dict[ObjectID, tuple[int, bytes]] = {}
         self._waiting_bytes = 0
         # Whoever left one of these held the lock that we hold now, and died.
-        for stale in (*path.glob("objects/pack/incoming*"), *path.glob("*.new")):
+        for stale in path.glob("*.new"):
             stale.unlink()
 
     def close(self) -> None:
@@ -55,49 +62,63 @@ class Repository:
 
     def add(self, content: bytes, stored: Container[ObjectID]) -> ObjectID:
         """Store content by the next `flush`, unless its id is among those known to be `stored`."""
-        blob = Blob.from_string(content)
-        return blob.id if blob.id in stored else self._queue(blob)
+        if (sha := _id(Blob, content)) not in stored:
+            self._queue(sha, Blob.type_num, content)
+        return sha
 
-    def _queue(self, item: ShaFile) -> ObjectID:
-        self._waiting[item.id] = item
-        self._waiting_bytes += item.raw_length()
+    def _queue(self, sha: ObjectID, kind: int, content: bytes) -> None:
+        self._waiting[sha] = kind, content
+        self._waiting_bytes += len(content)
         if self._waiting_bytes > _BATCH_BYTES or len(self._waiting) >= _BATCH_OBJECTS:
             self.flush()
-        return item.id
 
     def flush(self) -> None:
-        items, self._waiting, self._waiting_bytes = list(self._waiting.values()), {}, 0
-        if len(items) <= _MOST_LOOSE:
-            for item in items:
-                Path(self._store.path, item.id[:2].decode(), item.id[2:].decode() + ".lock").unlink(missing_ok=True)
-                self._store.add_object(item)
+        items, self._waiting, self._waiting_bytes = self._waiting, {}, 0
+        if len(items) > _MOST_LOOSE:
+            self._write_pack(items)
             return
-        incoming = os.path.join(self._store.pack_dir, "incoming")
-        checksum, _ = write_pack(incoming, items, self._store.object_format, deltify=False, compression_level=1)
-        for suffix in (".pack", ".idx"):
-            os.replace(incoming + suffix, os.path.join(self._store.pack_dir, f"pack-{checksum.hex()}{suffix}"))
+        for sha, item in items.items():
+            Path(self._store.path, sha[:2].decode(), sha[2:].decode() + ".lock").unlink(missing_ok=True)
+            self._store.add_object(ShaFile.from_raw_string(*item))
+
+    def _write_pack(self, items: dict[ObjectID, tuple[int, bytes]]) -> None:
+        """dulwich's own writer spends several times as long on each small file."""
+        pack, index = bytearray(struct.pack(">4sLL", b"PACK", 2, len(items))), io.BytesIO()
+        rows = []
+        for sha, (kind, content) in items.items():
+            record = pack_object_header(kind, None, len(content), self._store.object_format) + zlib.compress(content, 1)
+            rows.append((unhexlify(sha), len(pack), zlib.crc32(record)))
+            pack += record
+        checksum = hashlib.sha1(pack).digest()
+        pack += checksum
+        write_pack_index(index, sorted(rows), checksum)
+        for suffix, data in (("pack", pack), ("idx", index.getvalue())):
+            self._replace(Path(self._store.pack_dir, f"pack-{checksum.hex()}.{suffix}"), data)
 
     def save(self, token: str, files: Files, message: bytes) -> None:
-        trees: dict[str, Tree] = {"": Tree()}
-        for path, entry in files.items():
+        trees: dict[str, dict[bytes, bytes]] = {"": {}}  # Each row, under the key by which git sorts it.
+        for path, (mode, sha) in files.items():
             above, _, name = path.rpartition("/")
             folder = above
             while folder not in trees:
-                trees[folder] = Tree()
+                trees[folder] = {}
                 folder = folder.rpartition("/")[0]
-            trees[above].add(os.fsencode(name), *entry)
-        for path in sorted(trees, reverse=True):  # A folder sorts after the one that holds it.
-            tree, (above, _, name) = trees[path], path.rpartition("/")
-            if tree.id not in self._store:
-                self._queue(tree)
-            if path:
-                trees[above].add(os.fsencode(name), stat.S_IFDIR, tree.id)
+            key = os.fsencode(name)
+            trees[above][key] = b"%o %s\0%s" % (mode, key, unhexlify(sha))
         commit = Commit()
-        commit.tree, commit.message = trees[""].id, message
+        for path in sorted(trees, reverse=True):  # A folder sorts after the one that holds it.
+            content = b"".join(row for _, row in sorted(trees[path].items()))
+            if (sha := _id(Tree, content)) not in self._store:
+                self._queue(sha, Tree.type_num, content)
+            if path:
+                above, _, name = path.rpartition("/")
+                key = os.fsencode(name)
+                trees[above][key + b"/"] = b"%o %s\0%s" % (stat.S_IFDIR, key, unhexlify(sha))
+        commit.tree, commit.message = sha, message
         commit.author = commit.committer = b"goalagent <>"
         commit.author_time = commit.commit_time = int(time.time())
         commit.author_timezone = commit.commit_timezone = 0
-        self._queue(commit)
+        self._queue(commit.id, Commit.type_num, commit.as_raw_string())
         self.flush()
         self._replace(self._tags / token, commit.id + b"\n")
 
@@ -125,11 +146,16 @@ class Repository:
                     needed.add(tree)
                     for _, mode, sha in _entries(self._store, tree):
                         trees.append(sha) if stat.S_ISDIR(mode) else needed.add(sha)
-        self.write_cache({path: row for path, row in self.read_cache().items() if row[1][1] in needed})
+        cache = self.read_cache()
+        for prefix, part in cache.items():
+            stamps, files = unpacked(part)
+            if len(held := {path: entry for path, entry in files.items() if entry[1] in needed}) < len(files):
+                cache[prefix] = packed({name: stamps[name] for name in stamps if prefix + name in held}), packed(held)
+        self.write_cache({prefix: part for prefix, part in cache.items() if part[1] != packed({})})
         for pack in self._store.packs:
             if not needed.issuperset(pack):
                 for sha in needed.intersection(pack):
-                    self._queue(pack[sha])
+                    self._queue(sha, *pack.get_raw(sha))
                 self.flush()
                 for suffix in (".idx", ".pack"):
                     Path(pack.data.path).with_suffix(suffix).unlink()
@@ -137,28 +163,37 @@ class Repository:
             if (loose.parent.name + loose.name).encode() not in needed:
                 loose.unlink()
 
-    def read_cache(self) -> dict[str, tuple[Any, Entry]]:
-        """Each file's stamp and entry when it was last read. The content of every entry is in the repository."""
+    def read_cache(self) -> dict[str, Cached]:
+        """By the prefix of each folder. All content that it speaks of is in the repository."""
         with suppress(OSError, ValueError, EOFError, TypeError):
-            parts = marshal.loads((self.path / "stat-cache").read_bytes())
-            return {path: row for part in parts for path, row in marshal.loads(part).items()}
+            return dict(marshal.loads((self.path / "stamps").read_bytes()))
         return {}
 
-    def write_cache(self, cache: dict[str, tuple[Any, Entry]]) -> None:
+    def write_cache(self, cache: dict[str, Cached]) -> None:
         self.flush()
-        # In parts, since no other thread can run during one call of marshal.
-        rows, parts = iter(cache.items()), []
-        while part := dict(islice(rows, _CACHE_PART_ROWS)):
-            parts.append(marshal.dumps(part))
-        self._replace(self.path / "stat-cache", marshal.dumps(parts))
+        self._replace(self.path / "stamps", marshal.dumps(cache))
 
-    def _replace(self, path: Path, content: bytes) -> None:
+    def _replace(self, path: Path, content: bytes | bytearray) -> None:
         temporary = self.path / "file.new"
         with temporary.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
+
+
+def _id(kind: type[ShaFile], content: bytes) -> ObjectID:
+    digest = hashlib.sha1(b"%s %d\0" % (kind.type_name, len(content)))
+    digest.update(content)
+    return ObjectID(digest.hexdigest().encode())
+
+
+def packed(rows: Stamps | Files) -> bytes:
+    return marshal.dumps(rows, 2)  # The last version that always writes the same value in the same way.
+
+
+def unpacked(part: Cached | None) -> tuple[Stamps, Files]:
+    return (marshal.loads(part[0]), marshal.loads(part[1])) if part else ({}, {})
 
 
 def _open(path: Path) -> DiskObjectStore:

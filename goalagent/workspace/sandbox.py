@@ -63,12 +63,16 @@ class Survey:
             except OSError:
                 continue
             # Installed packages ship certificates and test keys, which they need and which are no one's secret.
-            installed = current and any(entry.name in CACHE_MARKERS for entry in entries)
-            for entry in entries:
+            installed = current and not CACHE_MARKERS.isdisjoint([entry.name for entry in entries])
+            files = [entry.name for entry in entries if not _is_folder(entry)]
+            self.hidden += [current + name for name in folder.hidden_files(current, files)]
+            if ".git" in files:
+                self.repositories.append(current + ".git")
+            for entry in filter(_is_folder, entries):
                 path = current + entry.name
                 if entry.name == ".git":
                     self.repositories.append(path)
-                if folder.hides(path, entry.is_dir()):
+                if folder.hides(path, True):
                     self.hidden.append(path)
                 elif entry.name == "__pycache__":
                     self.bytecode.append(path)
@@ -76,6 +80,13 @@ class Survey:
                     entry.name in named or not (entry.name in CACHES or (installed and entry.name.lower() == "lib"))
                 ):
                     pending.append(path + "/")
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link that leads round in a circle, or through a file.
+        return False
 
 
 def drop_stale_bytecode(folder: Folder, survey: Survey) -> None:

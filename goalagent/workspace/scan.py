@@ -1,9 +1,8 @@
 """Which files of a workspace count: all but what git ignores, caches and virtualenvs."""
 
 import os
-import stat
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -74,40 +73,40 @@ class Scan:
         self._skipped = frozenset(ignores.skipped)
         self._chains: dict[str, list[tuple[str, int, Globs]]] = {}
 
-    def files(self, start: str = "") -> Iterator[tuple[str, bool]]:
-        """Each file or link under `start`, shallowest first, and whether it is a link. Hidden ones are among them."""
-        seen: set[str] = set()
-        entered: set[str] = set()
-        pending = deque([start])
+    def files(self, start: str = "") -> Iterator[tuple[str, list[str]]]:
+        """The files and links under `start`, hidden ones too, as names after a prefix. Shallow folders come first."""
+        found: dict[str, list[str]] = {}
+        pending, size, met = deque([start]), 0, 0
+        known, own = self._known, self._folder.own_inside
         while pending:
             current = pending.popleft()
             if (entries := self._entries(current, current == start)) is None:
                 continue
-            entered.add(current)
-            before, prefix = len(seen), current and current + "/"
-            for entry in entries:
-                path = prefix + entry.name
-                if entry.is_dir(follow_symlinks=False):
-                    if not self._leaves_out(path, True):
-                        pending.append(path)
-                elif (entry.is_symlink() or entry.is_file()) and (
-                    (path in self._known and path not in self._folder.own_inside) or not self._leaves_out(path, False)
-                ):
-                    seen.add(path)
-                    yield path, entry.is_symlink()
-            if len(seen) == before:
-                self.empty.append(current)
-            if len(seen) + len(entered) > MAX_FILES:
+            names, prefix = [], current and current + "/"
+            for name in sorted(entries):
+                entry, path = entries[name], prefix + name
+                if entry.is_file(follow_symlinks=False) or entry.is_symlink():
+                    if path in known and path not in own:
+                        met += 1
+                    elif self._leaves_out(path, False):
+                        continue
+                    names.append(name)
+                elif entry.is_dir(follow_symlinks=False) and not self._leaves_out(path, True):
+                    pending.append(path)
+            if (size := size + len(names) + 1) > MAX_FILES:
                 raise TooLargeError(
                     f"the workspace {self._folder.root} holds over {MAX_FILES:,} files and folders: "
                     "choose a smaller one, or name the bulk in its .gitignore and do not protect it"
                 )
-        prefix = start and start + "/"
-        own = tuple(path + "/" for path in self._folder.own_inside)
-        others = (*self._known, *self._small_ignored())
-        for path in sorted({path for path in others if path not in seen and path.startswith(prefix)}):
-            if (mode := self._folder.holds(path)) and not f"{path}/".startswith(own):
-                yield path, stat.S_ISLNK(mode)
+            if names:
+                yield prefix, found.setdefault(prefix, names)
+            else:
+                self.empty.append(current)
+        if others := {*self._small_ignored(), *(known if met < len(known) else ())}:
+            others.difference_update(prefix + name for prefix, names in found.items() for name in names)
+        prefix, inside_own = start and start + "/", tuple(path + "/" for path in own)
+        others = {path for path in others if path.startswith(prefix) and not f"{path}/".startswith(inside_own)}
+        yield from by_folder(filter(self._folder.holds, others))
 
     def _small_ignored(self) -> Iterator[str]:
         """A command can delete an ignored file as easily as any other, and git has no copy of it."""
@@ -141,14 +140,14 @@ class Scan:
             return True
         return self.counts(path.rpartition("/")[0], True) and not self._leaves_out(path, is_folder)
 
-    def _entries(self, path: str, asked_for: bool) -> list[os.DirEntry[str]] | None:
+    def _entries(self, path: str, asked_for: bool) -> dict[str, os.DirEntry[str]] | None:
         with suppress(OSError), os.scandir(self._folder.prefix + path) as listing:
             entries = {entry.name: entry for entry in listing}
             # A marker dropped among protected or known files must not hide what is added beside it.
-            marked = not asked_for and not CACHE_MARKERS.isdisjoint(entries)
+            marked = not asked_for and not entries.keys().isdisjoint(CACHE_MARKERS)
             wanted = not marked or self._folder.protects(path, True) or path in self._known_folders
             if wanted or self._guards(path, True, disposable=True):
-                return [entries[name] for name in sorted(entries)]
+                return entries
         if self._live:
             self.ignores.skipped.append(path)
             self._note_environment(path)
@@ -217,6 +216,15 @@ class Scan:
                 chain = [("", len(prefix), parse_ignore_file(self.ignores.inner[path])), *chain]
             self._chains[path] = chain
         return self._chains[path]
+
+
+def by_folder(paths: Iterable[str]) -> Iterable[tuple[str, list[str]]]:
+    """Paths in the form that `Scan.files` gives them."""
+    found: dict[str, list[str]] = {}
+    for path in sorted(paths):
+        cut = path.rfind("/") + 1
+        found.setdefault(path[:cut], []).append(path[cut:])
+    return found.items()
 
 
 def _is_cache(name: str, is_folder: bool) -> bool:

@@ -1,17 +1,19 @@
 """Listing and searching a workspace for a model."""
 
+import errno
 import math
 import os
 import re
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from goalagent.base.errors import TooLargeError, ToolError
 from goalagent.workspace.files import MAX_FILE_BYTES, explained
-from goalagent.workspace.folder import Folder, shown
-from goalagent.workspace.scan import Scan
+from goalagent.workspace.folder import Folder, open_regular, shown
+from goalagent.workspace.scan import Scan, by_folder
 
 if TYPE_CHECKING:
     from regex import Pattern
@@ -23,22 +25,23 @@ MATCH_SECONDS = 2
 _LINE_CHARACTERS = 240
 
 
-def _visible(folder: Folder, given: str) -> Iterator[tuple[str, bool]]:
+def _visible(folder: Folder, given: str) -> Iterator[tuple[str, list[str]]]:
     start = folder.resolve(given)
     with explained("open", given):
         os.stat(folder.prefix + start)
     if ".git" in start.split("/"):
         raise ToolError(".git is not listed or searched.")
     try:
-        found = Scan(folder).files(start) if os.path.isdir(folder.prefix + start) else [(start, False)]
-        yield from ((path, is_link) for path, is_link in found if not folder.hides(path))
+        for prefix, names in Scan(folder).files(start) if os.path.isdir(folder.prefix + start) else by_folder([start]):
+            hidden = folder.hidden_files(prefix, names)
+            yield prefix, [name for name in names if name not in hidden]
     except TooLargeError:
         raise ToolError(f"{given} holds too many files. Give a folder within it.") from None
 
 
 def list_files(folder: Folder, given: str) -> str:
     """Every file under a folder. Where they are too many, the deepest folders are each summed up in a line."""
-    paths = sorted(path for path, _ in _visible(folder, given))
+    paths = sorted(prefix + name for prefix, names in _visible(folder, given) for name in names)
     if not paths:
         return "No files, other than any that are ignored or hidden."
     lines = paths
@@ -64,13 +67,11 @@ def search_files(folder: Folder, pattern: str, given: str) -> str:
     expression, remarks = _compile(pattern)
     deadline, skipped = time.monotonic() + SEARCH_SECONDS, 0
     found: list[str] = []
-    for path, is_link in _visible(folder, given):
+    for path, text in _texts(folder, given):
         if time.monotonic() > deadline:
             remarks.append(f"Stopped after {SEARCH_SECONDS} seconds, at {shown(path)}. Give a narrower path.")
             break
-        if is_link:
-            continue
-        if (text := _text(folder, path)) is None:
+        if text is None:
             skipped += 1
             continue
         try:
@@ -97,14 +98,24 @@ def _compile(pattern: str) -> tuple["Pattern[str]", list[str]]:
         return regex.compile(regex.escape(pattern)), [f"Searched as plain text, since it is no valid regex: {error}."]
 
 
-def _text(folder: Folder, path: str) -> str | None:
+def _texts(folder: Folder, given: str) -> Iterator[tuple[str, str | None]]:
+    for prefix, names in _visible(folder, given):
+        with suppress(OSError), folder.parent(prefix) as (parent, _):
+            for name in names:
+                yield prefix + name, _text(parent, name)
+
+
+def _text(parent: int, name: str) -> str | None:
+    """`None` for a file that cannot be searched. A link holds no text."""
     try:
-        with folder.open(path) as file:
-            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES or b"\0" in (head := file.read(8192)):
+        descriptor, size = open_regular(parent, name)
+        with open(descriptor, "rb", buffering=0) as file:
+            if size > MAX_FILE_BYTES or b"\0" in (content := file.read(8192)):
                 return None
-            return (head + file.read()).decode("utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    except OSError:
-        return None
+            content += file.read() if size > len(content) else b""
+    except OSError as error:
+        return "" if error.errno == errno.ELOOP else None
+    return content.decode(errors="replace").removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _matches(expression: "Pattern[str]", text: str) -> Iterator[tuple[int, str]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import marshal
 import os
 import re
 import secrets
@@ -10,8 +11,9 @@ import sqlite3
 import stat
 import time
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from operator import attrgetter
 from pathlib import Path
 
 from dulwich.objects import Blob, ObjectID
@@ -22,9 +24,9 @@ from goalagent.base.text import clip, keep_environment_secrets, scrub
 from goalagent.workspace import calls
 from goalagent.workspace.changes import Change, Restored, unified_diff
 from goalagent.workspace.edits import Author, Edit, Edits
-from goalagent.workspace.folder import Folder, locked, shown
-from goalagent.workspace.objects import NOT_COPIED, Entry, Files, Repository
-from goalagent.workspace.scan import Ignores, Scan
+from goalagent.workspace.folder import Folder, is_settled, locked, open_regular, shown
+from goalagent.workspace.objects import NOT_COPIED, Entry, Files, Repository, Stamps, packed, unpacked
+from goalagent.workspace.scan import Ignores, Scan, by_folder
 
 MAX_COPIED_BYTES = 100_000_000
 MAX_TOTAL_BYTES = 5_000_000_000
@@ -32,8 +34,7 @@ MAX_DIFFED_BYTES = 2_000_000
 _MOST_DIFFS = 100
 _MOST_UNCOPIED = 1_000
 _DIFF_CHARACTERS = 6_000
-# A file's times move in steps, so one written again within a step looks unchanged. Old disks step in whole seconds.
-_FINE_STEP_NS, _COARSE_STEP_NS = 50_000_000, 2_000_000_000
+_stamp = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 _TOKEN = re.compile(r"[0-9a-f]{12}")
 
 
@@ -158,8 +159,8 @@ class Snapshots:
 
     def _save(self, state: State) -> str:
         token = secrets.token_hex(6)
-        private = {}
-        for path in {folder for file in state.files for folder in folders_above(file)}:
+        private, prefixes = {}, {path[: path.rfind("/") + 1] for path in (*state.files, *state.uncopied)}
+        for path in {folder for prefix in prefixes for folder in folders_above(prefix)}:
             with suppress(OSError):
                 if not (mode := stat.S_IMODE(os.lstat(self._folder.prefix + path).st_mode)) & stat.S_IROTH:
                     private[path] = mode
@@ -191,7 +192,7 @@ class Snapshots:
             scan = Scan(self._folder, like.ignores, {*like.files, *also} if also else like.files, keeping=True)
         else:
             scan = Scan(self._folder, keeping=True)
-        files = self._stored((path for path, _ in scan.files()), whole=True)
+        files = self._stored(scan.files(), whole=True)
         uncopied = [path for path in scan.uncopied if path not in files and self._is_there(path)]
         return State(files, scan.ignores, scan.empty, uncopied[:_MOST_UNCOPIED])
 
@@ -207,67 +208,82 @@ class Snapshots:
 
     def entries(self, paths: Collection[str]) -> Files:
         """Those of these files that exist, as they are, with their content stored."""
-        return self._stored(filter(self._folder.holds, paths), whole=False) if paths else {}
+        return self._stored(by_folder(filter(self._folder.holds, paths)), whole=False) if paths else {}
 
     def entry(self, path: str) -> Entry | None:
         """The same for one file, without the cost of the cache."""
         if not self._folder.holds(path):
             return None
-        return self._store(path, _stamp(os.lstat(self._folder.prefix + path)), ())
+        with self._folder.parent(path) as (parent, name):
+            return self._store(parent, name, _stamp(os.lstat(name, dir_fd=parent)), ())
 
-    def _stored(self, paths: Iterable[str], *, whole: bool) -> Files:
+    def _stored(self, listed: Iterable[tuple[str, list[str]]], *, whole: bool) -> Files:
         """Only files whose stamp has changed are read."""
         cache, started = self._repository.read_cache(), time.time_ns()
+        folders: dict[str, list[str]] = {}
+        for prefix, names in listed:
+            folders[prefix] = sorted(folders[prefix] + names) if prefix in folders else names
         files: Files = {}
-        fresh, unread, total = {} if whole else dict(cache), [], 0
-        for path in paths:
-            try:
-                found = os.lstat(self._folder.prefix + path)
-            except OSError:
+        fresh, stale, total = {} if whole else dict(cache), [], 0
+        for prefix, names in folders.items():
+            stamps = self._stamps(prefix, names)
+            if (part := cache.get(prefix)) and part[0] == packed(stamps):
+                fresh[prefix] = part
+                files.update(marshal.loads(part[1]))
                 continue
-            stamp = _stamp(found)
-            if (row := cache.get(path)) and row[0] == stamp:
-                fresh[path], files[path] = row, row[1]
-                continue
-            unread.append((path, stamp))
-            total += found.st_size if found.st_size <= MAX_COPIED_BYTES else 0
-            if total > MAX_TOTAL_BYTES:
-                raise TooLargeError(
-                    f"a snapshot of {self._folder.root} would copy over {MAX_TOTAL_BYTES / 1e9:g} GB: "
-                    "choose a smaller workspace, or name the bulk in its .gitignore and do not protect it"
-                )
-        stored = {row[1][1] for row in cache.values()} if unread else set()
-        for path, stamp in unread:
-            files[path], changed = self._store(path, stamp, stored), stamp[3]
-            if files[path][0] != NOT_COPIED:
-                settled = changed < started - (_FINE_STEP_NS if changed % 1_000_000 else _COARSE_STEP_NS)
-                fresh[path] = stamp if settled else None, files[path]
-        if unread or len(fresh) != len(cache):
+            known, entries = unpacked(part)
+            unread = {name: stamp for name, stamp in stamps.items() if known.get(name) != stamp}
+            total += sum(stamp[1] for stamp in unread.values() if stamp[1] <= MAX_COPIED_BYTES)
+            stale.append((prefix, stamps, known, entries, unread))
+        if total > MAX_TOTAL_BYTES:
+            raise TooLargeError(
+                f"a snapshot of {self._folder.root} would copy over {MAX_TOTAL_BYTES / 1e9:g} GB: "
+                "choose a smaller workspace, or name the bulk in its .gitignore and do not protect it"
+            )
+        for prefix, stamps, known, entries, unread in stale:
+            entries |= self._read(prefix, unread, {sha for _, sha in entries.values()})
+            files.update(found := {prefix + name: entries[prefix + name] for name in stamps})
+            trusted = {
+                name: stamp if is_settled(stamp[3], started) and found[prefix + name][0] != NOT_COPIED else ()
+                for name, stamp in stamps.items()
+            }
+            fresh[prefix] = (packed(trusted), packed(found)) if whole else (packed(known | trusted), packed(entries))
+        if fresh != cache:
             self._repository.write_cache(fresh)
+        self._repository.flush()
         return files
 
-    def _store(self, path: str, stamp: tuple[int, ...], stored: Container[ObjectID]) -> Entry:
+    def _stamps(self, prefix: str, names: list[str]) -> Stamps:
+        stamps: Stamps = {}
+        with suppress(OSError), self._folder.parent(prefix) as (parent, _):
+            for name in names:
+                try:  # noqa: SIM105 - `suppress` would add a fifth to the time of a scan.
+                    stamps[name] = _stamp(os.lstat(name, dir_fd=parent))
+                except OSError:
+                    pass
+        return stamps
+
+    def _read(self, prefix: str, stamps: Stamps, stored: Container[ObjectID]) -> Files:
+        with ExitStack() as stack:
+            try:
+                parent, _ = stack.enter_context(self._folder.parent(prefix))
+            except OSError:
+                return {prefix + name: _not_copied(stamp) for name, stamp in stamps.items()}
+            return {prefix + name: self._store(parent, name, stamp, stored) for name, stamp in stamps.items()}
+
+    def _store(self, parent: int, name: str, stamp: tuple[int, ...], stored: Container[ObjectID]) -> Entry:
         mode, size = stamp[:2]
-        if size > MAX_COPIED_BYTES or (content := self._read(path, mode)) is None:
+        if size > MAX_COPIED_BYTES or (content := _content(parent, name, mode)) is None:
             return _not_copied(stamp)
         return stat.S_IFLNK if stat.S_ISLNK(mode) else mode, self._repository.add(content, stored)
 
-    def _read(self, path: str, mode: int) -> bytes | None:
-        with suppress(OSError):
-            if stat.S_ISLNK(mode):
-                return os.fsencode(os.readlink(self._folder.prefix + path))
-            with self._folder.open(path) as file:
-                return file.read()
-        return None
-
     def withheld(self, paths: list[str], old: Files, new: Files, earlier: Iterable[Edit] = ()) -> set[str]:
-        """Those of `paths` that are hidden, or a copy of a file that is, or that was in an `earlier` edit."""
+        """Of all the `paths` that differ, those that are hidden, or a copy of a file that is or `earlier` was."""
         if not paths:
             return set()
         ids = {side[path][1] for side in (old, new) for path in paths if path in side} - {Blob.from_string(b"").id}
-        secret = {
-            sha for side in (old, new) for path, (_, sha) in side.items() if sha in ids and self._folder.hides(path)
-        }
+        secret = {sha for path, (_, sha) in old.items() if sha in ids and self._folder.hides(path)}
+        secret |= ids & {new[path][1] for path in paths if path in new and self._folder.hides(path)}
         secret |= ids & {entry[1] for each in earlier if each.hidden for entry in (each.old, each.new) if entry}
         copies = {path for side in (old, new) for path in paths if path in side and side[path][1] in secret}
         return copies.union(filter(self._folder.hides, paths))
@@ -333,8 +349,14 @@ def _not_copied(known: object) -> Entry:
     return NOT_COPIED, ObjectID(hashlib.sha1(repr(known).encode()).hexdigest().encode())
 
 
-def _stamp(found: os.stat_result) -> tuple[int, ...]:
-    return found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino
+def _content(parent: int, name: str, mode: int) -> bytes | None:
+    try:
+        if stat.S_ISLNK(mode):
+            return os.fsencode(os.readlink(name, dir_fd=parent))
+        with open(open_regular(parent, name)[0], "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return None
 
 
 def _remove_if_hollow(parent: int, name: str) -> None:
@@ -347,7 +369,7 @@ def _remove_if_hollow(parent: int, name: str) -> None:
 
 
 def differing(old: Files, new: Files) -> list[str]:
-    return sorted([path for path, entry in new.items() if old.get(path) != entry] + list(old.keys() - new.keys()))
+    return sorted({path for path, _ in old.items() ^ new.items()})
 
 
 def folders_above(path: str) -> Iterator[str]:
