@@ -43,7 +43,13 @@ def cases_from_runs(
 
     named = [each.id for each in goals.list(MAX_AMOUNT)] if ids is None else [ids] if isinstance(ids, str) else ids
     for id in dict.fromkeys(named):
-        yield from cases(goals.get(id), id, label)
+        run = goals.get(id)
+        yield from cases(run, _group(run.condition, run.task), label)
+
+
+def _group(condition: str, task: str | None) -> str:
+    """Repeated tries at one task are not independent."""
+    return f"task-{fingerprint([condition, task or condition])[:12]}"
 
 
 def cases_from_logs(
@@ -102,7 +108,7 @@ def _case(record: Json, source: str, number: int, condition: str | None, expecte
     return {
         "id": own.get("id") or f"{source}-{number}-{fingerprint(evidence)[:8]}",
         "source": source,
-        "group": own.get("group") or f"task-{fingerprint([goal, task])[:12]}",
+        "group": own.get("group") or _group(goal, task),
         "expected": read_label(own.get("expected") or expected),
         "condition": goal,
         "evidence": evidence,

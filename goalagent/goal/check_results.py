@@ -32,3 +32,8 @@ class CheckResult:
             status = f"exit status {self.exit_code}"
         last = one_line(self.output.rstrip().rpartition("\n")[2])
         return f"{status}: {last}" if last else status
+
+    def said(self, verb: str) -> str:
+        """A clause for a reason, such as "the check X failed (exit status 1: 2 failed)"."""
+        detail = self.summary if self.exit_code is not None else self.summary.partition(": ")[2]
+        return f"the check {one_line(self.name)} {verb}" + (f" ({detail})" if detail else "")

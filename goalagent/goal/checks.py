@@ -149,7 +149,7 @@ class Checked:
         failed = [result for result in results if not result.passed and not result.not_yet]
         protected = [one_line(path) for path in protected_paths(evaluation.evidence)]
         if failed or protected:
-            problems = [f"the check {one_line(result.name)} failed ({result.summary})" for result in failed]
+            problems = [result.said("failed") for result in failed]
             feedback = failure_report(failed)
             if protected:
                 paths = clip(", ".join(protected), _FEEDBACK_CHARS // 4)
@@ -158,9 +158,7 @@ class Checked:
                 criteria += (Criterion("protected files are unchanged", "absence", paths, False, "changes"),)
             reason = as_reason("; ".join(problems))
             return EvaluationResult(Outcome.CONTINUE, reason, scrub(feedback.strip()), usage=usage, criteria=criteria)
-        if waiting := [
-            f"the check {one_line(each.name)} says not yet ({each.summary})" for each in results if each.not_yet
-        ]:
+        if waiting := [each.said("says not yet") for each in results if each.not_yet]:
             with _keeping(usage):
                 raise NotYet(as_reason("; ".join(waiting)))
         names = ", ".join(one_line(result.name) for result in results)

@@ -51,7 +51,9 @@ class FunctionCheck:
             return CheckResult(self.name, False, str(waiting), not_yet=True)
         except (ModelError, EvaluationError, LimitReachedError, LeaseLostError):
             raise  # The check could not look, which says nothing about the work.
-        except Exception as error:
+        except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:  # pytest's failures, and `sys.exit`, are no `Exception`.
             output = f"stopped after {timeout_seconds:g} seconds" if limit.expired() else _explain(error)
             return CheckResult(self.name, False, output)
         return self._interpret(value)
@@ -70,7 +72,7 @@ class FunctionCheck:
         return CheckResult(self.name, bool(flag), text)
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: BaseException) -> str:
     if isinstance(error, AssertionError) and not str(error):
         from traceback import extract_tb
 

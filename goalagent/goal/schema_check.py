@@ -28,12 +28,14 @@ class SchemaCheck:
         return "the answer fits its schema"
 
     def run(self, evidence: Json) -> CheckResult:
+        answer = ""
         try:
-            shape_of_schema(self.schema).validate(msgspec.json.decode(unwrap_json(read_evidence(evidence).answer)))
+            answer = unwrap_json(read_evidence(evidence).answer)
+            shape_of_schema(self.schema).validate(msgspec.json.decode(answer))
         except InvalidValueError as error:
             problem = f"the answer does not fit: {error}"
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            problem = f"the answer must be JSON and nothing else: {error}"
+            problem = f"the answer must be JSON and nothing else: {error if answer else 'there is no answer'}"
         else:
             return CheckResult(self.name, True)
         return CheckResult(self.name, False, f"schema: {msgspec.json.encode(self.schema).decode()}\n{problem}")

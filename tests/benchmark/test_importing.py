@@ -91,3 +91,11 @@ def test_a_stored_runs_verdict_is_not_its_label():
         run_benchmark([case], "says-so")
     labelled = cases_from_runs(run.id, store=store, expected="complete")
     assert run_benchmark(labelled, Model()).scores().recall.value == 1
+
+
+def test_stored_runs_of_one_task_share_a_group():
+    store = Store(":memory:")
+    agent = Agent(ScriptedModel(lambda request: "Done."), evaluator=None, store=store)
+    ids = [agent.pursue("it works", task=task, checks=[lambda: True]).id for task in ("fix a", "fix a", "fix b")]
+    first, again, other = (case["group"] for case in cases_from_runs(ids, store=store))
+    assert first == again != other

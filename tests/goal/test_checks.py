@@ -126,11 +126,21 @@ def falls_through(evaluation):
         (falls_through, False, "returned None"),
         (lambda: re.search("a", "b"), False, "returned None"),
         (lambda: Path("out.csv").read_text() == "", False, "FileNotFoundError"),
+        (lambda: pytest.fail("two rows short"), False, "two rows short"),
     ],
 )
 async def test_what_a_function_means(check, passed, output):
     [result] = await Checked([check]).run_checks(CASE)
     assert result.passed is passed and output in result.output
+
+
+async def test_a_reason_names_each_failed_check_once():
+    result = await Checked([lambda: False, lambda: (False, "3 short"), "false"]).evaluate(CASE)
+    assert result.reason.split("; ") == [
+        "the check <lambda> failed",
+        "the check <lambda> failed (3 short)",
+        "the check false failed (exit status 1)",
+    ]
 
 
 @pytest.mark.parametrize("value", ["2 failed", 1, 0, [], ("no", "why"), (True, False)])
@@ -186,7 +196,7 @@ SCHEMA = {"type": "object", "properties": {"n": {"type": "number"}}, "required":
         ({"n": 1}, None),
         ('{"n": "1"}', "$.n"),
         ('{"n": NaN}', "must be JSON"),
-        ("", "must be JSON"),
+        ("", "there is no answer"),
     ],
 )
 async def test_a_schema_check_reads_the_answer(answer, problem):
