@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from goalagent.base.values import Json
+from goalagent.base.values import Json, encode
 from goalagent.models.model import Profile
 
 _IMAGE_TOKENS = 50_000  # The dearest known is gpt-4o-mini's largest image, at 48,169.
@@ -15,6 +15,7 @@ _UNSEEN = ("document", "document-url", "file", "input_file", "item_reference", "
 # A quote inside a JSON string is escaped, so only real fields match.
 _MEDIA = re.compile(rb'"(?:type|kind)":"(?:%s)"' % "|".join(_IMAGES + _UNSEEN).encode())
 _RUN_BY_THE_PROVIDER = re.compile(r"(web|file|tool)_(search|fetch)|code_|mcp|image_generation|advisor")
+_ARGUMENTS = ("input", "args")
 _STORED = ("conversation", "prompt", "container", "mcp_servers", "web_search_options")
 _TOOL_PROMPT_TOKENS = 2000  # What a provider adds for one of its own client-side tools, such as `bash`.
 _REMEMBERED = 8
@@ -29,6 +30,8 @@ def size_bound(value: Json, profile: Profile) -> int:
     while parts:
         part = parts.pop()
         kind = part.get("type") or part.get("kind") if isinstance(part, dict) else None
+        if isinstance(part, dict):  # A tool call's arguments are text, whatever their `type` says.
+            part |= {name: encode(part[name]) for name in _ARGUMENTS if isinstance(part.get(name), dict)}
         if kind in _IMAGES:
             size += _IMAGE_TOKENS
         elif kind in _UNSEEN:

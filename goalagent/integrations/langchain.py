@@ -80,7 +80,7 @@ class GoalMiddleware(AgentMiddleware[Any, Any, Any]):
         # Providers' classes name the cap differently, and take it per call under the same name.
         field = next((each for each in _CAP_FIELDS if each in type(model).model_fields), "max_tokens")
         cap = request.model_settings.get(field) or getattr(model, field, None)
-        sent = [request.system_message, request.messages, [convert_to_openai_tool(tool) for tool in tools]]
+        sent = [request.system_message, _as_json(request.messages), [convert_to_openai_tool(tool) for tool in tools]]
         schema = getattr(request.response_format, "schema", None)
         sent.append(schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema)  # type: ignore[union-attr]
         async with purse.direct(f"langchain:{name}", plain(sent), cap if cap and cap > 0 else None) as ticket:
@@ -162,6 +162,11 @@ def _without_delegation(request: Any) -> Any:
     return request.override(tools=[tool for tool in request.tools if _name_of(tool) != DELEGATE])
 
 
+def _as_json(messages: list[Any]) -> list[Json]:
+    """A tool's artifact may be any object."""
+    return list(to_jsonable_python(messages_to_dict(messages), bytes_mode="base64", fallback=str))
+
+
 def _read(result: Any) -> tuple[str, bool]:
     if isinstance(result, ToolMessage):
         return result.text or to_text(result.content), result.status == "error"
@@ -216,7 +221,7 @@ class LangChainWorker(FrameworkWorker):
         super().__init__([name for node in nodes for name in node.tools_by_name], prices)
 
     def dump(self, messages: list[Any]) -> list[Json]:
-        return list(to_jsonable_python(messages_to_dict(messages), fallback=str))
+        return _as_json(messages)
 
     def load(self, stored: list[Json]) -> list[Any]:
         return list(messages_from_dict(plain(stored)))

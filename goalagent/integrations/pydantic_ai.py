@@ -48,7 +48,7 @@ class PydanticAIWorker(FrameworkWorker):
         super().__init__([name for tools in listed for name in tools], prices)
 
     def dump(self, messages: list[Any]) -> list[Json]:
-        return list(ModelMessagesTypeAdapter.dump_python(messages, mode="json"))
+        return _as_json(messages)
 
     def load(self, stored: list[Json]) -> list[Any]:
         return list(ModelMessagesTypeAdapter.validate_json(encode(stored)))
@@ -100,6 +100,11 @@ class _Goal(AbstractCapability[Any]):
             raise pydantic_ai.ToolFailed(str(refusal)) from None
 
 
+def _as_json(messages: list[Any]) -> list[Json]:
+    """A result's metadata may be any object."""
+    return list(ModelMessagesTypeAdapter.dump_python(messages, mode="json", fallback=str))
+
+
 def _read(result: Any) -> tuple[str, bool]:
     value = result.return_value if isinstance(result, pydantic_ai.ToolReturn) else result
     return pydantic_ai.ToolReturnPart("", value).model_response_str(), False
@@ -117,7 +122,7 @@ class _Metered(WrapperModel):
 
     @asynccontextmanager
     async def _held(self, messages: list[Any], settings: Any, parameters: Any) -> AsyncIterator[tuple[Ticket, Any]]:
-        request = ModelMessagesTypeAdapter.dump_python(messages, mode="json"), to_text(parameters)
+        request = _as_json(messages), to_text(parameters)
         cap = {**(self.settings or {}), **(settings or {})}.get("max_tokens")
         async with self._purse.direct(f"{self.system}:{self.model_name}", request, cap) as ticket:
             yield ticket, {**(settings or {}), "max_tokens": ticket.hold.output_tokens}

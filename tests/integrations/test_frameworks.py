@@ -193,6 +193,18 @@ class TestPydanticAI:
 
         assert (run.output, [each["result"] for each in observed]) == ([1, 2], ['{"n":7}']), run.reason
 
+    def test_a_results_metadata_need_not_be_json(self, serve):
+        pydantic_ai = pytest.importorskip("pydantic_ai")
+
+        def chart():
+            """Draw."""
+            return pydantic_ai.ToolReturn("drawn", metadata={"figure": object(), "png": b"\x89PNG"})
+
+        model = serve({"G": [ToolCall("chart"), "done", "again"]})
+        run, _ = pursue(STACKS["pydantic-responses"]([chart]), second_time)
+
+        assert (run.output, results(model.requests[-1])[0].content) == ("again", "drawn"), run.reason
+
     def test_tools_found_at_run_time_go_only_to_a_child_that_is_handed_everything(self, serve):
         pydantic_ai = pytest.importorskip("pydantic_ai")
         from goalagent.integrations.pydantic_ai import PydanticAIWorker
@@ -266,6 +278,19 @@ class TestLangChain:
 
         assert (run.output, len(model.requests[-1].messages)) == ("again", 5)
 
+    def test_an_artifact_need_not_be_json(self, serve):
+        from langchain_core.tools import tool
+
+        @tool(response_format="content_and_artifact")
+        def chart():
+            """Draw."""
+            return "drawn", {"figure": object(), "png": b"\x89PNG"}
+
+        model = serve({"G": [ToolCall("chart"), "done", "again"]})
+        run, _ = pursue(STACKS["langchain-openai"]([chart]), second_time)
+
+        assert (run.output, results(model.requests[-1])[0].content) == ("again", "drawn"), run.reason
+
     def test_outside_a_goal_the_middleware_changes_nothing(self, serve):
         model = serve({"G": [ToolCall("look", {"what": "a"}), "done"]})
         graph = self.create_agent(stacks.chat_model(GPT), [look], middleware=[self.ours.GoalMiddleware()])
@@ -300,6 +325,17 @@ class TestOpenAIAgents:
 
         assert (observed["claim"], run.usage.tokens) == ("all tests pass", model.tokens)
         assert "tests pass" not in observed["result"]
+
+    def test_a_tool_that_changes_between_turns_is_offered_as_it_now_is(self, serve):
+        def step() -> str:
+            """First."""
+            tool.description = "Second."
+            return "stepped"
+
+        model, tool = serve({"G": [ToolCall("step"), "done"]}), self.sdk.function_tool(step)
+        pursue(self.worker(self.sdk.Agent("main", model=GPT, tools=[tool])))
+
+        assert [request.tools[0].description for request in model.requests] == ["First.", "Second."]
 
     def test_a_tool_that_needs_approval_does_not_run(self, serve):
         serve({"G": [ToolCall("look", {"what": "a"})]})

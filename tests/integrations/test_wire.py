@@ -315,3 +315,15 @@ def test_a_request_that_was_encoded_by_hand_is_metered(bench, odd, indent):
     assert (bench.pool.spent.tokens, bench.sent[1]["messages"]) == (30, messages)
     assert 5900 < bench.held[1] - bench.held[0] < 6100
     assert int(sent.headers["content-length"]) == len(sent.content) != len(body)
+
+
+@pytest.mark.parametrize("kind", ["file", "image"])
+def test_a_tool_calls_arguments_are_text_whatever_their_type(bench, kind):
+    call = {"type": "tool_use", "id": "c", "name": "save", "input": {"type": kind, "text": "x" * 80_000}}
+    bench.answer = message()
+    with bench.metered():
+        bench.anthropic.messages.create(
+            model="mine", max_tokens=10, messages=[{"role": "assistant", "content": [call]}]
+        )
+
+    assert 80_000 < bench.held[0] < 85_000
