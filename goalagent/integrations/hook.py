@@ -30,6 +30,7 @@ from goalagent.models.asking import Retry
 from goalagent.runtime.agent import Agent
 from goalagent.runtime.planning import GoalOptions
 from goalagent.runtime.run import Run
+from goalagent.store.sqlite import MEMORY
 
 _STOPS = ("Stop", "SubagentStop")
 _PROMPT = "UserPromptSubmit"
@@ -80,6 +81,8 @@ class StopHook:
     tool_names = ()
 
     def __init__(self, agent: Agent, condition: str, event: HookInput, options: GoalOptions) -> None:
+        if agent.store.name == MEMORY:  # Each stop would be the first attempt, for ever.
+            raise InvalidValueError(f"the hook counts attempts in its store, so that cannot be {MEMORY}")
         self._condition, self._event, self._goals = check_condition(condition), event, agent.goals
         limits: dict[str, Any] = dict(options)
         checks: Iterable[Check] = limits.pop("checks", ())

@@ -130,6 +130,7 @@ def test_the_judge_stays_within_the_budget(talk, judge):
         ((), {}, "no model is chosen"),
         (("--judge", "none"), {}, "needs a --check"),
         (("--judge", "none", "--check", "no-such-program"), {}, "not on the PATH"),
+        ((*CHECKED, "--store", ":memory:"), {}, "counts attempts in its store"),
         (CHECKED, {"session_id": None}, "session_id"),
         (CHECKED, {"hook_event_name": "PreToolUse"}, "not PreToolUse"),
         (CHECKED, {"cwd": "/no/such/folder"}, "/no/such/folder"),
