@@ -9,6 +9,9 @@ from goalagent.base.usage import Usage
 class GoalAgentError(Exception):
     """The base of all goalagent errors. A rejected call has changed nothing."""
 
+    passing = False
+    """Whether its cause may go away with no one's help."""
+
 
 class InvalidValueError(GoalAgentError, ValueError):
     """A value breaks a rule other than a size limit."""

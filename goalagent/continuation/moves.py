@@ -126,7 +126,7 @@ class Moves:
     def apply(self, old: Execution, event: str, **changes: Any) -> Execution:
         status = next_status(old.status, old.phase, event)
         if status is not Status.PAUSED:
-            changes = {"wait": None, "block": None, "paused_from": None} | changes
+            changes = {"wait": None, "block": None, "paused_from": None, "passing": False} | changes
         new = self.save(old, event, status=status, **changes)
         if status is Status.WAITING:
             return self.wake_if_met(new)
@@ -196,7 +196,7 @@ class Moves:
 
     def resume(self, execution: Execution) -> Execution:
         event = _FROM_PAUSE.get(execution.paused_from or Status.READY, "resume")
-        execution = self.apply(execution, event, wait=execution.wait, block=execution.block)
+        execution = self.apply(execution, event, wait=execution.wait, block=execution.block, passing=execution.passing)
         self._reach_children(execution, self._resume_descendant)
         return execution
 
@@ -245,7 +245,8 @@ class Moves:
         self.hooks.released(self.tx, tables.load(self.tx, lease.id))
         self.tx.after_commit(partial(holders.ask_to_stop, lease.holder))
         execution = tables.load(self.tx, lease.id)
-        return self.end_stage(execution, "interrupt", lease.beat_at - lease.started_at, reason=RUNNER_STOPPED)
+        seconds = lease.beat_at - lease.started_at
+        return self.end_stage(execution, "interrupt", seconds, reason=RUNNER_STOPPED, passing=True)
 
 
 def _with_time(accounting: Accounting, seconds: float) -> Accounting:

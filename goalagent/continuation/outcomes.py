@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from goalagent.base.errors import LimitReachedError, describe
+from goalagent.base.errors import GoalAgentError, LimitReachedError, describe
 from goalagent.base.text import as_reason
 from goalagent.continuation import tables
 from goalagent.continuation.handlers import Action, Decision, Park
@@ -29,10 +29,14 @@ def conclude(moves: Moves, execution: Execution, outcome: object, seconds: float
         case Decision():
             return _decide(moves, execution, outcome, seconds)
         case LimitReachedError():
-            return moves.end_stage(execution, "limit", seconds, reason=as_reason(str(outcome)))
+            return moves.end_stage(execution, "limit", seconds, reason=as_reason(str(outcome)), passing=outcome.passing)
     assert isinstance(outcome, BaseException)
-    error = as_reason(describe(outcome)) if isinstance(outcome, Exception) else STOPPED_MIDWAY
-    return moves.end_stage(execution, "interrupt", seconds, reason=error, current_attempt=replace(attempt, error=error))
+    if isinstance(outcome, Exception):
+        error, passing = as_reason(describe(outcome)), isinstance(outcome, GoalAgentError) and outcome.passing
+    else:
+        error, passing = STOPPED_MIDWAY, True
+    failed = replace(attempt, error=error)
+    return moves.end_stage(execution, "interrupt", seconds, reason=error, passing=passing, current_attempt=failed)
 
 
 def _decide(moves: Moves, execution: Execution, decision: Decision, seconds: float) -> Execution:

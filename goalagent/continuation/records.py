@@ -13,7 +13,6 @@ from goalagent.base.values import Json, check_count, check_label, check_positive
 E = TypeVar("E", bound=StrEnum)
 
 DEFAULT_MAX_ATTEMPTS = 25
-# The reasons of an interruption that is no trouble of the goal's own. A cluster goes on with such a goal unasked.
 RUNNER_STOPPED = "its runner stopped"
 STOPPED_MIDWAY = "it was stopped midway"
 
@@ -306,7 +305,11 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Execution:
-    """A series of attempts. While it is paused, `paused_from` is the status that it returns to."""
+    """A series of attempts. While it is paused, `paused_from` is the status that it returns to.
+
+    `passing` marks an interruption or a limit that is no trouble of its own, such as a lost runner, and which a host
+    may try again unasked.
+    """
 
     id: str
     revision: int
@@ -330,6 +333,7 @@ class Execution:
     current_attempt: Attempt | None = None
     last_attempt: Attempt | None = None
     reason: str = ""
+    passing: bool = False
     output: Json = None
     parent_id: str | None = None
     depth: int = 0

@@ -18,8 +18,6 @@ from goalagent.continuation.records import IN_STAGE, Execution, Status
 from goalagent.store.transaction import Tx
 
 VERDICT_SHARE = 20  # Workers leave at most one twentieth of a ceiling for the verdict.
-RESERVED = "reserved for goals at work"
-"""In the reason of a refusal that may not stand once those goals have parked or ended."""
 HOLD_SECONDS = 6 * 3600  # No call lasts this long, so an older hold has lost its holder.
 
 
@@ -94,11 +92,14 @@ class Busy(NamedTuple):
 
 
 class BudgetExhaustedError(LimitReachedError):
-    """A call does not fit. `goal_id` names the child whose cap is in the way, and is `None` for the pool."""
+    """A call does not fit. `goal_id` names the child whose cap is in the way, and is `None` for the pool.
 
-    def __init__(self, message: str, goal_id: str | None) -> None:
+    It is `passing` where reservations are in the way, which can be borrowed once their goals have parked.
+    """
+
+    def __init__(self, message: str, goal_id: str | None, *, passing: bool = False) -> None:
         super().__init__(message)
-        self.goal_id = goal_id
+        self.goal_id, self.passing = goal_id, passing
 
 
 _SELECT = f"SELECT {', '.join(Account._fields)} FROM accounts"
@@ -265,11 +266,12 @@ def _exhausted(scope: Account, limit: str, need: Need, reserved: tuple[int, int]
     enough = spent + kept + wanted
     enough += min(spare, enough // (VERDICT_SHARE - 1) + 1)
     advice = f"the cap is that of the sub-goal {goal_id}" if goal_id else f"raise it to {show(enough)} or more to go on"
-    aside = f", {show(kept)} {RESERVED}" if kept else ""
+    aside = f", {show(kept)} reserved for goals at work" if kept else ""
     return BudgetExhaustedError(
         f"{limit} ({show(ceiling)}) has too little left: {show(spent)} spent{aside}, "
         f"and the next call needs {show(wanted)}; {advice}",
         goal_id,
+        passing=bool(kept),
     )
 
 

@@ -20,7 +20,7 @@ from goalagent.base.errors import GoalAgentError, InvalidValueError, NotFoundErr
 from goalagent.base.values import check_positive
 from goalagent.continuation import tables
 from goalagent.continuation.moves import Moves
-from goalagent.continuation.records import RUNNER_STOPPED, STOPPED_MIDWAY, Activation, Execution, Status
+from goalagent.continuation.records import Activation, Execution, Status
 from goalagent.orchestration.engine import Engine
 from goalagent.runtime import cluster_tables, resting, runs, shifts
 from goalagent.runtime.cluster_tables import Handover
@@ -34,7 +34,6 @@ MAX_TAKEOVERS = 5
 
 # The workers hold a run's claim together, so all that is refused during a run is refused while they have it.
 _WORKERS = "workers:::"
-_CUT_OFF = (RUNNER_STOPPED, STOPPED_MIDWAY)
 # Trees that have begun are finished before new ones start, and work that was lost goes first of all.
 _NEW, _BEGUN, _RECOVERED = range(3)
 
@@ -169,23 +168,16 @@ def _keep_moving(moves: Moves, run: Handover, ready: Collection[str] | None, pri
         goal = moves.load(id)
         if goal.status is Status.WAITING:
             due.append(moves.wake(goal, Activation("time", moves.now)).id)
-        elif _was_cut_off(goal):
+        elif goal.passing:
             if cluster_tables.count_takeover(tx, id) < MAX_TAKEOVERS:
                 revived.append(resting.wake(moves, goal).id)
             else:
                 cluster_tables.forget_takeovers(tx, id)
                 reason = f"{MAX_TAKEOVERS} workers in a row stopped at the same step, which may be what ends them"
-                moves.save(goal, "interrupt", reason=reason)
+                moves.save(goal, "interrupt", reason=reason, passing=False)
     cluster_tables.enqueue(tx, run, revived, _RECOVERED)
     cluster_tables.enqueue(tx, run, None if ready is None else [*ready, *due], priority)
     return revived
-
-
-def _was_cut_off(goal: Execution) -> bool:
-    """Whether it was interrupted by losing its worker or the store, and not by a trouble that needs a person."""
-    from goalagent.store.postgres import OUT_OF_REACH
-
-    return goal.reason in _CUT_OFF or (goal.reason.startswith("the store ") and OUT_OF_REACH in goal.reason)
 
 
 def _take_back(tx: Tx, run: Handover, elapsed: float) -> None:

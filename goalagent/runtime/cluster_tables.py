@@ -1,4 +1,4 @@
-"""The queries on the cluster's tables, which only PostgreSQL has: Procrastinate's, and two of our own.
+"""The queries on the cluster's tables: Procrastinate's, which are created on first use, and two of our own.
 
 `handovers` has a row for each detached run, with a `since` for as long as the workers have it. `takeovers` counts how
 often a goal has lost its worker at one place in its journal. A job says only that a goal may be ready. So a second one
@@ -21,11 +21,6 @@ if TYPE_CHECKING:
 
 TASK = "goalagent.advance"
 
-_OWNED = "id TEXT PRIMARY KEY REFERENCES executions (id) ON DELETE CASCADE"
-_TABLES = f"""
-    CREATE TABLE handovers ({_OWNED}, queue TEXT NOT NULL, since DOUBLE PRECISION, deadline DOUBLE PRECISION);
-    CREATE INDEX handovers_under_way ON handovers (queue) WHERE since IS NOT NULL;
-    CREATE TABLE takeovers ({_OWNED}, position BIGINT NOT NULL, count INTEGER NOT NULL)"""
 _IN_STAGE = f"status IN ({', '.join(sorted(repr(status.value) for status in IN_STAGE))})"
 _ACTIVE = f"(status = 'ready' OR {_IN_STAGE} OR wake_at IS NOT NULL)"
 _JOBLESS = (
@@ -59,12 +54,12 @@ def _connection(tx: Tx) -> Any:
 
 
 def install(tx: Tx) -> None:
-    query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'handovers'"
+    query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'procrastinate_jobs'"
     if not tx.execute(query, ()).fetchone():
         schema = _app().schema_manager.get_schema()
         tx.lock("goalagent migrations")
         if not tx.execute(query, ()).fetchone():
-            _connection(tx).execute(f"{schema}; {_TABLES}")
+            _connection(tx).execute(schema)
 
 
 def load_queue_library() -> None:

@@ -5,7 +5,6 @@ from goalagent.continuation import tables
 from goalagent.continuation.moves import Moves
 from goalagent.continuation.records import IN_STAGE, TERMINAL, Block, Execution, Phase, Status
 from goalagent.continuation.transitions import TRANSITIONS
-from goalagent.orchestration.accounts import RESERVED
 from goalagent.store.transaction import Tx
 
 SUBGOAL = "subgoal"
@@ -51,7 +50,7 @@ def settle(moves: Moves, root: Execution) -> list[Execution]:
     if root.status is not Status.WAITING:
         return []
     limited = [goal for goal in goals if goal.status is Status.LIMITED]
-    if crowded_out := [goal for goal in limited if RESERVED in goal.reason]:
+    if crowded_out := [goal for goal in limited if goal.passing]:
         # Alone, it can borrow every reservation, so it either gets on or stops for another reason.
         return [wake(moves, min(crowded_out, key=lambda goal: goal.created_at))]
     stopped = [goal for goal in goals if goal.status in _WORST_FIRST]

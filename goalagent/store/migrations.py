@@ -53,6 +53,13 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             id TEXT PRIMARY KEY {owned}, created_at DOUBLE PRECISION NOT NULL, holder TEXT, expires_at DOUBLE PRECISION,
             elapsed DOUBLE PRECISION NOT NULL DEFAULT 0, settings TEXT NOT NULL)""",
         "CREATE INDEX runs_by_age ON runs (created_at)",
+        # These stay empty in SQLite. `runtime/cluster_tables.py` and `store/postgres.py` explain them.
+        """CREATE TABLE handovers (
+            id TEXT PRIMARY KEY {owned}, queue TEXT NOT NULL, since DOUBLE PRECISION, deadline DOUBLE PRECISION)
+            {small}""",
+        "CREATE INDEX handovers_under_way ON handovers (queue) WHERE since IS NOT NULL",
+        "CREATE TABLE takeovers (id TEXT PRIMARY KEY {owned}, position BIGINT NOT NULL, count INTEGER NOT NULL) {small}",
+        "CREATE TABLE receipts (connection TEXT PRIMARY KEY, receipt TEXT, at TIMESTAMPTZ NOT NULL) {small}",
     ),
 )
 

@@ -28,8 +28,6 @@ T = TypeVar("T")
 
 SCHEMA = "goalagent"
 OUTAGE_SECONDS = 30
-OUT_OF_REACH = "has been out of reach for"
-"""In the message of a `StoreError` that waiting longer may cure."""
 
 _CONNECTIONS = 8
 _CLIENT = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 20_000}
@@ -41,7 +39,6 @@ _SESSION = (
 ).encode()
 _BEGIN_READ = b"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL idle_in_transaction_session_timeout = '5min'"
 # Each write leaves a receipt in its connection's row, which tells whether a commit that got no answer happened.
-_RECEIPTS = "CREATE TABLE IF NOT EXISTS receipts (connection TEXT PRIMARY KEY, receipt TEXT, at TIMESTAMPTZ NOT NULL)"
 _BEGIN_WRITE = (
     "BEGIN ISOLATION LEVEL READ COMMITTED; INSERT INTO receipts VALUES ('{}', '{}', now()) "
     "ON CONFLICT (connection) DO UPDATE SET receipt = excluded.receipt, at = excluded.at"
@@ -122,7 +119,6 @@ class Postgres:
             if not tx.execute("SELECT 1 FROM pg_namespace WHERE nspname = ?", (SCHEMA,)).fetchone():
                 tx.execute(f"CREATE SCHEMA {SCHEMA}", ())
             migrations.migrate(tx, tables(), self.name, small="")
-            tx.execute(_RECEIPTS, ())
 
     def _failure(self, what: str, error: psycopg.Error) -> StoreError:
         return StoreError(f"the store {self.name} {what}: {one_line(error.diag.message_primary or str(error), 400)}")
@@ -164,7 +160,9 @@ class Postgres:
                 if deadline is None:
                     deadline = time.monotonic() + OUTAGE_SECONDS
                 elif time.monotonic() > deadline:
-                    raise self._failure(f"{OUT_OF_REACH} {OUTAGE_SECONDS} seconds", error) from None
+                    failure = self._failure(f"has been out of reach for {OUTAGE_SECONDS} seconds", error)
+                    failure.passing = True
+                    raise failure from None
                 else:
                     time.sleep(0.1)
 
