@@ -8,12 +8,10 @@ from goalagent.agent.conversation import Conversation
 from goalagent.agent.entries import Decided, Entry
 from goalagent.base.errors import StoreError
 from goalagent.base.values import encode
-from goalagent.store.store import Store
 from goalagent.store.transaction import Tx
 
 _decoder: msgspec.json.Decoder[Entry] = msgspec.json.Decoder(Entry)
-_QUICK_READ_ENTRIES = 100
-_VERDICT = '{"t":"decided"%'
+_IS_VERDICT = """substr(entry, 1, 15) = '{"t":"decided",'"""  # Word for word as in the index on it.
 
 
 def _decode(text: str) -> Entry:
@@ -36,15 +34,15 @@ def append(tx: Tx, id: str, entries: list[Entry]) -> None:
 
 
 def verdicts(tx: Tx, id: str) -> list[Decided]:
-    query = "SELECT entry FROM journal WHERE id = ? AND entry LIKE ? ORDER BY position"
-    found = (_decode(row[0]) for row in tx.execute(query, (id, _VERDICT)).fetchall())
+    query = f"SELECT entry FROM journal WHERE id = ? AND {_IS_VERDICT} ORDER BY position"
+    found = (_decode(row[0]) for row in tx.execute(query, (id,)).fetchall())
     return [entry for entry in found if isinstance(entry, Decided)]
 
 
-def replay(tx: Tx, id: str, talk: Conversation | None = None, limit: int = 2**62) -> Conversation:
+def replay(tx: Tx, id: str, talk: Conversation | None = None) -> Conversation:
     """Bring a conversation, or a new one, up to date."""
     talk = talk or Conversation()
-    for entry in read(tx, id, talk.length, limit):
+    for entry in read(tx, id, talk.length):
         talk.add(entry)
     return talk
 
@@ -55,12 +53,6 @@ class Journal:
     def __init__(self, id: str, talk: Conversation) -> None:
         self.id, self.talk = id, talk
         self.unsaved: list[tuple[str, int, str]] = []
-
-    async def catch_up(self, store: Store) -> None:
-        known = self.talk.length
-        await store.read(lambda tx: replay(tx, self.id, self.talk, _QUICK_READ_ENTRIES))
-        if self.talk.length - known >= _QUICK_READ_ENTRIES:
-            await store.read(lambda tx: replay(tx, self.id, self.talk), large=True)
 
     def add(self, entry: Entry) -> None:
         self.unsaved.append((self.id, self.talk.length, encode(entry)))

@@ -219,6 +219,7 @@ class Turn:
             return await self._invoke(call)
         running = asyncio.create_task(self._invoke(call))
         try:
+            await asyncio.sleep(0)  # A call that has ended by now needs no shield, which takes two turns of the loop.
             return await asyncio.shield(running)
         except asyncio.CancelledError:
             timer = running.get_loop().call_later(GRACE_SECONDS, running.cancel)

@@ -16,7 +16,7 @@ from goalagent.continuation.handlers import DecisionRequest, Handlers, WorkReque
 from goalagent.continuation.moves import Moves
 from goalagent.continuation.outcomes import conclude
 from goalagent.continuation.records import Attempt, Execution, Limits, Phase, WorkResult
-from goalagent.continuation.stages import Heartbeat, Sequel, Stage
+from goalagent.continuation.stages import Heartbeat, Host, Stage
 from goalagent.continuation.transitions import next_status
 from goalagent.store.store import Store
 from goalagent.store.transaction import Tx
@@ -29,11 +29,9 @@ class Advancer:
         self._store, self._moves, self._new_id, self._lease_seconds = store, moves, new_id, lease_seconds
         self._heartbeats: dict[asyncio.AbstractEventLoop, Heartbeat] = {}
 
-    async def run_stage(
-        self, id: str, revision: int, handlers: Handlers, then: Sequel | None
-    ) -> tuple[Execution, object]:
+    async def run_stage(self, id: str, revision: int, handlers: Handlers, host: Host) -> tuple[Execution, object]:
         """Returns the execution afterwards, and what the handler returned or raised (`None` if it did not run)."""
-        stage = Stage(self._store, self._moves, then)
+        stage = Stage(self._store, self._moves, host)
         began: list[Execution] = []
         try:
             try:
@@ -63,7 +61,7 @@ class Advancer:
             )
         if limit := moves.limit_in_the_way(execution, execution.limits):
             limited = moves.apply(execution, "limit", reason=limit)
-            return stage.then(moves, limited, None) if stage.then else limited, None
+            return stage.host.follow(moves, limited, None), None
         checkpoint, changes = None, {}
         if execution.current_attempt is None:
             used = execution.accounting
@@ -74,6 +72,7 @@ class Advancer:
         now = moves.now.timestamp()
         stage.fence = tables.take_lease(tx, id, stage.holder, now, now + self._lease_seconds)
         stage.execution = moves.apply(execution, "advance", reason="", **changes)
+        stage.found = stage.host.look(tx, stage.execution)
         tx.after_commit(partial(began.append, stage.execution))
         return stage.execution, checkpoint
 
@@ -148,7 +147,7 @@ class Advancer:
         if not held:
             return None
         execution = conclude(moves, execution, outcome, (moves.now - began.updated_at).total_seconds())
-        return stage.then(moves, execution, outcome) if stage.then else execution
+        return stage.host.follow(moves, execution, outcome)
 
 
 def _work(stage: Stage, handlers: Handlers, checkpoint: Json) -> Callable[[], Any]:

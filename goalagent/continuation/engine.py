@@ -37,7 +37,7 @@ from goalagent.continuation.records import (
     check_kind,
     in_utc,
 )
-from goalagent.continuation.stages import Sequel
+from goalagent.continuation.stages import Host
 from goalagent.store.store import StoreLike, as_store
 from goalagent.store.transaction import Tx
 
@@ -151,18 +151,16 @@ class Engine:
 
     async def advance(self, id: str, revision: int, handlers: Handlers) -> Execution:
         """Run at most one work stage and its decision. A handler's exception leaves the execution `interrupted`."""
-        return (await self.step(id, revision, handlers))[0]
+        return (await self.step(id, revision, handlers, Host()))[0]
 
-    async def step(
-        self, id: str, revision: int, handlers: Handlers, then: Sequel | None = None
-    ) -> tuple[Execution, object]:
+    async def step(self, id: str, revision: int, handlers: Handlers, host: Host) -> tuple[Execution, object]:
         """`advance`, also giving what the last handler returned or raised."""
         check_kind(revision, int, "revision")
         check_kind(handlers, Handlers, "handlers")
-        execution, outcome = await self._advancer.run_stage(id, revision, handlers, then)
+        execution, outcome = await self._advancer.run_stage(id, revision, handlers, host)
         if execution.status is Status.READY and execution.phase is Phase.DECISION:
             try:
-                return await self._advancer.run_stage(id, execution.revision, handlers, then)
+                return await self._advancer.run_stage(id, execution.revision, handlers, host)
             except ConflictError:  # It was paused or cancelled between the two stages.
                 return await self.get(id), None
         return execution, outcome
@@ -187,7 +185,7 @@ class Engine:
                 return Driven(execution, "no_progress" if stalled else "quantum", advances)
             if gate and not await call(gate, execution):
                 return Driven(execution, "gate", advances)
-            execution, outcome = await self.step(id, execution.revision, handlers)
+            execution, outcome = await self.step(id, execution.revision, handlers, Host())
             advances += 1
             if isinstance(outcome, Decision) and outcome.action is Action.CONTINUE:
                 work = execution.last_attempt and execution.last_attempt.work

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from goalagent.base.errors import LeaseLostError, StoreError
 from goalagent.base.usage import NO_USAGE, Usage
@@ -17,10 +17,18 @@ from goalagent.store.transaction import Tx
 
 T = TypeVar("T")
 
-Sequel: TypeAlias = Callable[[Moves, Execution, object], Execution]
-"""A host's own move, given an execution and its handler's outcome, in the transaction that has ended the stage."""
-
 POLL_SECONDS = 0.5
+
+
+class Host:
+    """What the caller of `Engine.step` adds to the transactions that begin and end a stage."""
+
+    def look(self, tx: Tx, execution: Execution) -> Any:
+        """Read what the handler needs, which it gets as `Stage.found`."""
+
+    def follow(self, moves: Moves, execution: Execution, outcome: object) -> Execution:
+        """Make a move of the host's own, given how the stage has left the execution and its handler's outcome."""
+        return execution
 
 
 class Stage:
@@ -29,8 +37,9 @@ class Stage:
     execution: Execution
     """As it was when the stage began."""
 
-    def __init__(self, store: Store, moves: Callable[[Tx], Moves], then: Sequel | None = None) -> None:
-        self.store, self.moves, self.then = store, moves, then
+    def __init__(self, store: Store, moves: Callable[[Tx], Moves], host: Host) -> None:
+        self.store, self.moves, self.host = store, moves, host
+        self.found: Any = None
         self.loop = asyncio.get_running_loop()
         self.holder = holders.begin(self.stop_soon)
         self.fence = 0

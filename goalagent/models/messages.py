@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, TypeAlias
 
+import msgspec
+
 from goalagent.base.usage import Usage
-from goalagent.base.values import Json, encode
+from goalagent.base.values import Json
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +104,7 @@ class Reply:
 
 def byte_size(value: object) -> int:
     """The UTF-8 bytes of a message, or any part of a request, as JSON. No tokenizer makes more tokens of it."""
-    return len(encode(value).encode())
+    return len(msgspec.json.encode(value))
 
 
 def request_size(request: Request) -> int:

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from functools import cache, partial
 from weakref import WeakMethod
 
+from goalagent.agent import journal
 from goalagent.agent.delegation import Delegation
+from goalagent.agent.entries import Entry
 from goalagent.agent.events import Emit, GoalChanged, Notice
 from goalagent.agent.turn import pending_calls
 from goalagent.base.clock import Clock
@@ -16,7 +18,7 @@ from goalagent.base.schemas import Shape
 from goalagent.continuation.handlers import Decision, DecisionRequest, Handlers, Park, WorkRequest
 from goalagent.continuation.moves import Moves
 from goalagent.continuation.records import TERMINAL, Execution, HandlerRef, Status, WorkResult
-from goalagent.continuation.stages import Stage
+from goalagent.continuation.stages import Host, Stage
 from goalagent.goal.checks import Check
 from goalagent.models.asking import Retry
 from goalagent.models.model import Fault, ModelError
@@ -30,11 +32,13 @@ from goalagent.runtime.deciding import Deciding
 from goalagent.runtime.pursuit import Pursuit
 from goalagent.runtime.settings import Settings
 from goalagent.runtime.working import work
+from goalagent.store.transaction import Tx
 
 WORKER = HandlerRef("goalagent.agent", "1")
 CONTROLLER = HandlerRef("goalagent.goal", "1")
 
 _WATCH_SECONDS = 0.2
+_QUICK_READ_ENTRIES = 100
 
 OVERTAKEN = (ConflictError, StateError, LeaseLostError, NotFoundError)
 """What a move raises when someone else has moved the goal first."""
@@ -48,7 +52,7 @@ class Code:
     output: Shape | None = None
 
 
-class Tree:
+class Tree(Host):
     """Steps any goal of one run. It schedules nothing: `on_change` tells its driver of each goal that has moved."""
 
     def __init__(
@@ -107,13 +111,23 @@ class Tree:
         handlers = Handlers(WORKER, self._work, CONTROLLER, self._decide)
         with suppress(*OVERTAKEN):
             try:
-                await self.engine.step(execution.id, execution.revision, handlers, self._after_stage)
+                await self.engine.step(execution.id, execution.revision, handlers, self)
             except BaseException:
                 self._pursuits.pop(execution.id, None)  # It may hold entries that were never stored.
                 raise
 
-    def _after_stage(self, moves: Moves, goal: Execution, outcome: object) -> Execution:
-        return moves.fail(goal, goal.reason) if goal.parent_id and self._ends_the_child(goal, outcome) else goal
+    def look(self, tx: Tx, execution: Execution) -> tuple[Pursuit, list[Entry]] | None:
+        """The goal's pursuit, and the first of the entries that it lacks."""
+        if self._fans_out(execution.id):
+            return None
+        pursuit = self._pursuits.get(execution.id)
+        if pursuit is None or pursuit.journal.unsaved:
+            pursuit = Pursuit(self, execution, tx)
+        return pursuit, journal.read(tx, execution.id, pursuit.journal.talk.length, _QUICK_READ_ENTRIES)
+
+    def follow(self, moves: Moves, execution: Execution, outcome: object) -> Execution:
+        ends = execution.parent_id and self._ends_the_child(execution, outcome)
+        return moves.fail(execution, execution.reason) if ends else execution
 
     def _ends_the_child(self, child: Execution, outcome: object) -> bool:
         """A trouble of the child's own ends it, and its parent hears why. Any other rests the whole tree."""
@@ -141,12 +155,14 @@ class Tree:
             self._awaited.pop(child_id, None)
 
     async def _pursuit(self, stage: Stage) -> Pursuit:
-        execution, store = stage.execution, self.ledger.store
-        pursuit = self._pursuits.pop(execution.id, None)
-        if pursuit is None or pursuit.journal.unsaved:
-            pursuit = await store.read(partial(Pursuit, self, execution))
-        await pursuit.journal.catch_up(store)
-        self._pursuits[execution.id] = pursuit
+        pursuit: Pursuit = stage.found[0]
+        entries, id, talk = stage.found[1], pursuit.id, pursuit.journal.talk
+        self._pursuits.pop(id, None)  # If the stage stops, a thread may still be adding to it.
+        for entry in entries:
+            talk.add(entry)
+        if len(entries) == _QUICK_READ_ENTRIES:
+            await self.ledger.store.read(lambda tx: journal.replay(tx, id, talk), large=True)
+        self._pursuits[id] = pursuit
         return pursuit
 
     def _fans_out(self, id: str) -> bool:

@@ -48,6 +48,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             PRIMARY KEY (parent_id, position))""",
         # agent/: every message, result and verdict, appended once.
         "CREATE TABLE journal (id TEXT {owned}, position BIGINT, entry TEXT NOT NULL, PRIMARY KEY (id, position))",
+        """CREATE INDEX journal_verdicts ON journal (id, position) WHERE substr(entry, 1, 15) = '{{"t":"decided",'""",
         # runtime/: one row for each root goal, with the runner that is driving its tree.
         """CREATE TABLE runs (
             id TEXT PRIMARY KEY {owned}, created_at DOUBLE PRECISION NOT NULL, holder TEXT, expires_at DOUBLE PRECISION,
@@ -58,7 +59,8 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             id TEXT PRIMARY KEY {owned}, queue TEXT NOT NULL, since DOUBLE PRECISION, deadline DOUBLE PRECISION)
             {small}""",
         "CREATE INDEX handovers_under_way ON handovers (queue) WHERE since IS NOT NULL",
-        "CREATE TABLE takeovers (id TEXT PRIMARY KEY {owned}, position BIGINT NOT NULL, count INTEGER NOT NULL) {small}",
+        """CREATE TABLE takeovers (
+            id TEXT PRIMARY KEY {owned}, position BIGINT NOT NULL, count INTEGER NOT NULL) {small}""",
         "CREATE TABLE receipts (connection TEXT PRIMARY KEY, receipt TEXT, at TIMESTAMPTZ NOT NULL) {small}",
     ),
 )

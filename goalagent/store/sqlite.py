@@ -133,11 +133,14 @@ class Sqlite:
         )
 
     def _resolve(self, loop: asyncio.AbstractEventLoop, outcomes: Outcomes) -> None:
-        pending = self._pending[loop]
-        for (_, commit), (outcome, tx) in zip(pending, outcomes, strict=False):
+        """A thread's group can be of any size, so its callers go on a few at a time, lest they hold the loop."""
+        pending, some = self._pending[loop], outcomes[:_LARGEST_GROUP]
+        for (_, commit), (outcome, tx) in zip(pending, some, strict=False):
             commit.resolve(outcome, tx)
-        del pending[: len(outcomes)]
-        if pending:
+        del pending[: len(some)]
+        if len(outcomes) > _LARGEST_GROUP:
+            loop.call_soon(self._resolve, loop, outcomes[_LARGEST_GROUP:])
+        elif pending:
             loop.call_soon(self._flush, loop)
         else:
             del self._pending[loop]
@@ -149,18 +152,21 @@ class Sqlite:
         try:
             if self._closing.is_set():
                 raise self._closed()
-            if wait:
-                self._insist("BEGIN IMMEDIATE")
-            elif not self._try("BEGIN IMMEDIATE"):
+            if not self._begin(wait):
                 return None
-            if len(group) == 1:
-                tx = Tx(self._writer.execute)
-                outcomes: Outcomes = [(group[0][0](tx), tx)]
-            else:
+            try:
+                outcomes: Outcomes = [(work(tx := Tx(self._writer.execute)), tx) for work, _ in group]
+            except Exception:
+                if len(group) == 1:
+                    raise
+                # A savepoint copies each page that its member changes, so there are none until a member fails.
+                self._writer.rollback()
+                if not self._begin(wait):
+                    return None
                 outcomes = [self._apart(work) for work, _ in group]
-                if not self._shared:
-                    self._shared = True
-                    self._writer.execute(f"PRAGMA wal_autocheckpoint = {_SHARED_LOG_PAGES}")
+            if len(group) > 1 and not self._shared:
+                self._shared = True
+                self._writer.execute(f"PRAGMA wal_autocheckpoint = {_SHARED_LOG_PAGES}")
             started = time.perf_counter()
             self._writer.execute("COMMIT")
             self._flush_seconds += (time.perf_counter() - started - self._flush_seconds) / 8
@@ -171,6 +177,11 @@ class Sqlite:
             return [(self._failure(error), None)] * len(group)
         finally:
             self._writing.release()
+
+    def _begin(self, wait: bool) -> bool:
+        if wait:
+            self._insist("BEGIN IMMEDIATE")
+        return wait or self._try("BEGIN IMMEDIATE")
 
     def _apart(self, work: Callable[[Tx], Any]) -> tuple[Any, Tx | None]:
         """Run one member of a group, so that its failure undoes only itself."""

@@ -1,7 +1,8 @@
 """What code inside a transaction sees, and what a database must provide."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -42,6 +43,16 @@ class Commit(asyncio.Future[Any]):
 
     def cancel(self, msg: Any = None) -> bool:
         return False
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        if not self.done():
+            try:
+                yield  # Most writes end in the loop's next turn. Being woken by one would take a turn more.
+            except asyncio.CancelledError:
+                with suppress(Exception):
+                    yield from super().__await__()
+                raise
+        return (yield from super().__await__())
 
     def resolve(self, outcome: Any, tx: Tx | None) -> None:
         """`outcome` is the result of the work that committed in `tx` or, with no `tx`, its error."""
