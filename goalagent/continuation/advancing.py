@@ -13,10 +13,11 @@ from goalagent.base.usage import NO_USAGE, Usage
 from goalagent.base.values import Json, check_usage
 from goalagent.continuation import holders, tables
 from goalagent.continuation.handlers import DecisionRequest, Handlers, WorkRequest, checked_decision, checked_work
+from goalagent.continuation.heartbeat import beating
 from goalagent.continuation.moves import Moves
 from goalagent.continuation.outcomes import conclude
 from goalagent.continuation.records import Attempt, Execution, Limits, Phase, WorkResult
-from goalagent.continuation.stages import Heartbeat, Host, Stage
+from goalagent.continuation.stages import Host, Stage
 from goalagent.continuation.transitions import next_status
 from goalagent.store.store import Store
 from goalagent.store.transaction import Tx
@@ -27,7 +28,6 @@ class Advancer:
         self, store: Store, moves: Callable[[Tx], Moves], new_id: Callable[[], str], lease_seconds: float
     ) -> None:
         self._store, self._moves, self._new_id, self._lease_seconds = store, moves, new_id, lease_seconds
-        self._heartbeats: dict[asyncio.AbstractEventLoop, Heartbeat] = {}
 
     async def run_stage(self, id: str, revision: int, handlers: Handlers, host: Host) -> tuple[Execution, object]:
         """Returns the execution afterwards, and what the handler returned or raised (`None` if it did not run)."""
@@ -89,12 +89,10 @@ class Advancer:
         limits = stage.execution.limits
         timed = working and (limits.max_active_duration or limits.deadline)
         timer = asyncio.create_task(self._stop_in_time(stage, stage.loop.time())) if timed else None
-        heartbeat = self._heartbeats.get(stage.loop) or Heartbeat(self._store, self._moves, self._lease_seconds)
-        self._heartbeats[stage.loop] = heartbeat
-        heartbeat.add(stage)
         answer: object = None
         try:
-            answer = await stage.run(handler)
+            with beating(stage, self._lease_seconds):
+                answer = await stage.run(handler)
             outcome: object = check(answer)
         except (Exception, asyncio.CancelledError) as error:
             answer = error if answer is None else answer
@@ -102,8 +100,6 @@ class Advancer:
         finally:
             if timer:
                 timer.cancel()
-            if heartbeat.remove(stage):
-                del self._heartbeats[stage.loop]
         ended = await self._store.write(partial(self._end, stage, outcome, _usage_of(answer)))
         if caller.cancelling() > cancellations:
             raise outcome if isinstance(outcome, asyncio.CancelledError) else asyncio.CancelledError()

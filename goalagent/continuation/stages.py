@@ -1,4 +1,4 @@
-"""A running stage: its lease, its heartbeat, and the writes that the lease fences."""
+"""A running stage: its lease, and the writes that the lease fences."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from goalagent.base.errors import LeaseLostError, StoreError
+from goalagent.base.errors import LeaseLostError
 from goalagent.base.usage import NO_USAGE, Usage
 from goalagent.base.values import Json
 from goalagent.continuation import holders, tables
@@ -16,8 +16,6 @@ from goalagent.store.store import Store
 from goalagent.store.transaction import Tx
 
 T = TypeVar("T")
-
-POLL_SECONDS = 0.5
 
 
 class Host:
@@ -111,51 +109,3 @@ class Stage:
 
         if not await self.store.write(charge):
             raise self.lost()
-
-
-class Heartbeat:
-    """Renews the leases of one event loop's stages, and brings them requests to stop from other processes."""
-
-    def __init__(self, store: Store, moves: Callable[[Tx], Moves], lease_seconds: float) -> None:
-        self._store, self._moves, self._lease_seconds = store, moves, lease_seconds
-        self._stages: dict[str, Stage] = {}
-        self._task: asyncio.Task[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._interval = min(POLL_SECONDS, lease_seconds / 3)
-
-    def add(self, stage: Stage) -> None:
-        if not self._stages:
-            self._timer = stage.loop.call_later(self._interval, self._start)
-        self._stages[stage.holder] = stage
-
-    def remove(self, stage: Stage) -> bool:
-        """Returns whether that was the last."""
-        self._stages.pop(stage.holder, None)
-        if not self._stages:
-            for pending in (self._timer, self._task):
-                if pending:
-                    pending.cancel()
-        return not self._stages
-
-    def _start(self) -> None:
-        self._task = asyncio.create_task(self._beat())
-
-    async def _beat(self) -> None:
-        loop = asyncio.get_running_loop()
-        renewed = loop.time() - self._interval
-        while True:
-            with suppress(StoreError):  # The stages meet the fault themselves, at their next write.
-                for holder in await self._store.read(tables.asked_to_stop):
-                    holders.ask_to_stop(holder)
-                if loop.time() - renewed >= self._lease_seconds / 3 - self._interval:
-                    renewed = loop.time()
-                    await asyncio.gather(*map(self._renew, list(self._stages.values())))
-            await asyncio.sleep(self._interval)
-
-    async def _renew(self, stage: Stage) -> None:
-        def renew(tx: Tx) -> bool:
-            now = self._moves(tx).now.timestamp()
-            return tables.renew_lease(tx, stage.execution.id, stage.holder, now, now + self._lease_seconds)
-
-        if not await self._store.write(renew):
-            stage.stop()

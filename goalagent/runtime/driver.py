@@ -8,8 +8,8 @@ from functools import partial
 from goalagent.base.calls import finish
 from goalagent.base.errors import LeaseLostError, NotFoundError
 from goalagent.continuation import tables
+from goalagent.continuation.heartbeat import POLL_SECONDS
 from goalagent.continuation.records import IN_STAGE, STOPPED_MIDWAY, Execution, Status
-from goalagent.continuation.stages import POLL_SECONDS
 from goalagent.runtime import resting
 from goalagent.runtime.claim import Claim
 from goalagent.runtime.tree import OVERTAKEN, Tree

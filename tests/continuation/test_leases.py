@@ -3,7 +3,8 @@ from datetime import timedelta
 
 import pytest
 
-from goalagent import Engine, LeaseLostError, Store, Usage, WorkResult
+from goalagent import Engine, InvalidValueError, LeaseLostError, Store, Usage, WorkResult
+from goalagent.continuation import tables
 from tests.continuation.running import Held, advance, answering, bring_to, create
 from tests.store.neighbours import neighbours, output_of
 
@@ -107,3 +108,30 @@ async def test_a_pause_reaches_a_runner_in_another_process(store_url):
             process.stdout.readline()
             await Engine(store).pause("goal")
             assert output_of(process) == "paused"
+
+
+async def test_engines_on_one_store_each_keep_their_leases_whatever_the_clock_of_another(store, clock):
+    broken = []
+    faulty = Engine(store, clock=lambda: 1 / 0 if broken else clock.now(), lease_seconds=0.03)
+    sound = Engine(store, clock=clock, lease_seconds=0.03)
+    first, second = await bring_to(faulty, "running", "first"), await bring_to(sound, "running", "second")
+    broken.append(True)
+    clock.advance(5)
+    while (await store.read(lambda tx: tables.lease_of(tx, "second"))).beat_at < clock.now().timestamp():
+        await asyncio.sleep(0.01)
+    broken.clear()
+    assert [(await held.finish()).status for held in (first, second)] == ["completed"] * 2
+
+
+async def test_only_a_lost_runner_is_a_passing_interruption_whatever_an_error_says(engine, clock):
+    held = await bring_to(engine, "running")
+    clock.advance(30)
+    (lost,) = await engine.recover()
+    assert lost.passing
+    with pytest.raises(LeaseLostError):
+        await held.finish()
+    await engine.pause("goal")
+    assert (await engine.resume("goal")).passing
+    assert not (await engine.retry_work("goal")).passing
+    failed = await advance(engine, work=InvalidValueError(lost.reason))
+    assert (failed.status, failed.reason, failed.passing) == ("interrupted", lost.reason, False)

@@ -1,6 +1,8 @@
 import asyncio
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -70,6 +72,22 @@ async def test_a_cancelled_writer_learns_of_it_only_after_its_write(store):
         await asyncio.create_task(write())
     assert committed == [True]
     assert await names(store) == ["a"]
+
+
+async def test_a_writer_cancelled_while_the_store_is_locked_still_waits_for_its_write(tmp_path):
+    with Store(tmp_path / "goals.db") as store, closing(sqlite3.connect(tmp_path / "goals.db")) as other:
+        other.execute("BEGIN IMMEDIATE")
+
+        async def write(name):
+            asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+            await store.write(adding(name))
+
+        writers = [asyncio.create_task(write(str(n))) for n in range(100)]
+        assert not (await asyncio.wait(writers, timeout=0.05))[0]
+        other.rollback()
+        await asyncio.wait(writers)
+        assert all(writer.cancelled() for writer in writers)
+        assert len(await names(store)) == 100
 
 
 async def test_writes_asked_for_together_share_commits(tmp_path):
