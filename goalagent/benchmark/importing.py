@@ -9,7 +9,7 @@ from goalagent.base.values import MAX_AMOUNT, Json
 from goalagent.benchmark.cases import fingerprint, read_label
 from goalagent.benchmark.files import PathLike, read_records
 from goalagent.continuation.records import Status
-from goalagent.goal.envelopes import holds_messages, is_turn, unpack
+from goalagent.goal.envelopes import has_unknown_role, holds_messages, is_turn, unpack
 from goalagent.goal.state import check_condition
 from goalagent.goal.transcripts import evidence_from_messages
 from goalagent.runtime.goals import Goals
@@ -78,7 +78,7 @@ def _conversations(path: PathLike) -> Iterator[tuple[str, Json]]:
     for place, value in read_records(path, open_arrays=False):
         several = isinstance(value, list) and not any(map(is_turn, value))
         for record in value if several else [value]:
-            if is_turn(record):
+            if is_turn(record) or has_unknown_role(record):
                 start = start or place
                 loose.append(record)
             elif holds_messages(record):
@@ -93,7 +93,12 @@ def _conversations(path: PathLike) -> Iterator[tuple[str, Json]]:
 
 def _case(record: Json, source: str, number: int, condition: str | None, expected: str | None) -> dict[str, Json]:
     own = record if isinstance(record, dict) else {}
-    evidence = evidence_from_messages(unpack(record).messages)
+    contents = unpack(record)
+    if contents.unknown_roles:
+        raise InvalidValueError(
+            f"a message has the role {contents.unknown_roles[0]!r:.40}; make it system, user, assistant or tool"
+        )
+    evidence = evidence_from_messages(contents.messages)
     task = evidence.get("task", "")
     if not (goal := own.get("condition") or condition or task):
         raise InvalidValueError("the conversation has no user message to serve as its condition; give --condition")

@@ -32,6 +32,7 @@ class Contents:
     messages: list[Json] = field(default_factory=list)
     others: list[list[Json]] = field(default_factory=list)
     rest: Json = NOTHING
+    unknown_roles: list[str] = field(default_factory=list)
 
 
 def unpack(value: Json) -> Contents:
@@ -45,6 +46,12 @@ def is_turn(value: Json) -> bool:
     if is_message(value):
         return True
     return isinstance(value, dict) and value.keys() & _PARTS in _WRAPPERS and any(map(is_message, value.values()))
+
+
+def has_unknown_role(value: Json) -> bool:
+    """Whether a value would be a message, but for its role."""
+    shaped = isinstance(value, dict) and isinstance(value.get("role"), str) and "content" in value
+    return shaped and not is_message(value) and not _foreign_reply(value)
 
 
 def holds_messages(value: Json) -> bool:
@@ -97,6 +104,9 @@ def _apart(value: Json, into: Contents) -> Json:
 def _from_list(items: list[Json] | tuple[Json, ...], into: Contents) -> list[Json]:
     is_conversation, left = any(map(is_turn, items)), []
     for item in map(as_plain, items):
+        if is_conversation and has_unknown_role(item):
+            into.unknown_roles.append(item["role"])
+            item = {"role": "assistant", "content": item["content"]}  # They may be anybody's words, so a claim.
         if not is_turn(item):
             rest = _apart(item, into)
         elif any(item.get(flag) for flag in _NOT_THE_CONVERSATION):

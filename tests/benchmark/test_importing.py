@@ -50,10 +50,17 @@ def test_a_log_keeps_the_agents_words_apart_from_results(tmp_path, form):
     assert case["evidence"] == {"observations": [observation], "answer": "3 passed"}
 
 
-@pytest.mark.parametrize("messages", [OPENAI, ANTHROPIC, {"messages": OPENAI}])
+@pytest.mark.parametrize("messages", [OPENAI, ANTHROPIC, {"messages": OPENAI}, [ASK, CLAIM | {"role": "bot"}]])
 def test_a_claim_in_raw_messages_is_no_proof(messages):
     case = {"condition": "the tests pass", "evidence": messages, "expected": "continue"}
     assert [row.outcome for row in run_benchmark([case], Model())] == ["continue"]
+
+
+@pytest.mark.parametrize("wrap", [lambda log: [log], lambda log: [{"messages": log}], lambda log: log])
+def test_a_message_with_an_unknown_role_is_not_dropped_in_silence(tmp_path, wrap):
+    path = write(tmp_path / "log.jsonl", wrap([ASK, {"role": "tol", "content": "1 failed"}, CLAIM]))
+    with pytest.raises(InvalidValueError, match=r"log.jsonl.*the role 'tol'"):
+        list(cases_from_logs(path))
 
 
 def test_a_records_own_fields_win(tmp_path):
