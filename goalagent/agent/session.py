@@ -160,7 +160,7 @@ class Session:
             result = Returned(0, *read(value))
             if hearsay and not result.is_error:
                 claim = clip(scrub(str(result.content)), MAX_RESULT_CHARS) or _NO_WORDS
-                result = structs.replace(result, proof="Another agent answered.", claim=claim)
+                result = structs.replace(result, proof="", claim=claim)
             return value
         except Exception as error:
             result = Returned(0, describe(error), True)

@@ -43,7 +43,7 @@ def test_only_the_tool_that_asked_gives_a_claim(serve, stack):
     found = observed([helper, log], stack)
 
     assert (found["helper"]["claim"], found["log"]["result"], found["log"].get("claim")) == (WORDS, WORDS, None)
-    assert "pass" not in found["helper"]["result"]
+    assert found["helper"]["result"] == ""
     assert [each.content for each in results(model.requests[-1])] == [WORDS, WORDS]
 
 
