@@ -2,13 +2,14 @@
 
 import json
 import re
+from functools import lru_cache
 
 from goalagent.base.errors import InvalidValueError
 from goalagent.base.values import Json
 from goalagent.models.anthropic_messages import MessagesReader
 from goalagent.models.chat_replies import ChatReader
 from goalagent.models.failures import http_failure, safe_line
-from goalagent.models.hosted import NO_KEY
+from goalagent.models.hosted import NO_KEY, HostedModel
 from goalagent.models.messages import Reply, Request
 from goalagent.models.model import Fault, ModelError
 from goalagent.models.openai_responses import ResponsesReader
@@ -27,11 +28,16 @@ def batch_line(spec: str, custom_id: str, request: Request) -> dict[str, Json]:
         raise InvalidValueError(
             f"an Anthropic batch id is up to 64 letters, digits, '_' and '-', not {custom_id!r:.100}"
         )
-    model = hosted_adapter(provider)(name, api_key=NO_KEY)
+    model = _model(provider, name)
     body = json.loads(model.body(request))
     if provider == "anthropic":
         return {"custom_id": custom_id, "params": body}
     return {"custom_id": custom_id, "method": "POST", "url": f"/v1{model.path}", "body": body}
+
+
+@lru_cache(maxsize=16)
+def _model(provider: str, name: str) -> HostedModel:
+    return hosted_adapter(provider)(name, api_key=NO_KEY)
 
 
 def parse_batch_line(line: dict[str, Json]) -> tuple[str, Reply | ModelError]:
