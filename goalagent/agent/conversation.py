@@ -6,6 +6,7 @@ from typing import Any
 
 from goalagent.agent.entries import (
     Asked,
+    Baseline,
     Compacted,
     Consent,
     Decided,
@@ -77,6 +78,7 @@ class Conversation:
         """Whether anything new has happened since the last verdict."""
 
         self.first_checks: tuple[CheckResult, ...] | None = None
+        self.baseline: tuple[CheckResult, ...] = ()
         self.examined = Examined()
         self.judged: dict[str, Judged] = {}
         self.deferred_since: float | None = None
@@ -111,6 +113,8 @@ class Conversation:
                 self._progress()
             case FirstChecks(results):
                 self.first_checks = results
+            case Baseline(results):
+                self.baseline = results
             case Examined():
                 self.examined = entry
             case Judged(digest):

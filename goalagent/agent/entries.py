@@ -112,6 +112,12 @@ class FirstChecks(_Entry, frozen=True):
     results: tuple[CheckResult, ...]
 
 
+class Baseline(_Entry, frozen=True):
+    """The latest results of the checks that keep a state, without their output. It is stored when they change."""
+
+    results: tuple[CheckResult, ...]
+
+
 class Examined(_Entry, frozen=True):
     """The checks' results and the workspace's changes, as the evaluator was given them. Neither can be had again."""
 
@@ -172,6 +178,7 @@ Entry: TypeAlias = (
     | Compacted
     | Inherited
     | FirstChecks
+    | Baseline
     | Examined
     | Judged
     | Unjudged

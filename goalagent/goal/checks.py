@@ -103,7 +103,7 @@ class Checked:
 
     A check is a command, a function, a `JUnitCheck` or a `SchemaCheck`. Without a judge, passing checks complete the
     goal. `evaluate` raises `NotYet` if a check says so and none has failed. `on_results` hears of every run of the
-    checks. `baseline` is the results of their first run, where another process made it.
+    checks. `baseline` is the results of their latest run, where another process made it.
     """
 
     def __init__(

@@ -62,7 +62,7 @@ def read_report(path: str | Path) -> Report:
 class JUnitCheck:
     """Runs `command`, and reads the reports matching `report_glob` that this run wrote.
 
-    It passes if the command exits 0, no test failed, and at least one test ran and no fewer than at first.
+    It passes if the command exits 0, no test failed, and at least one test ran and no fewer than in any earlier run.
     A skipped test has not run.
     """
 
@@ -103,10 +103,11 @@ class JUnitCheck:
         except InvalidValueError as error:
             return ending(False, str(error))
         ran = report.tests - report.skipped
-        result = replace(result, state=result.state or {"ran": ran})
+        most = max(ran, result.state["ran"] if result.state else 0)
+        result = replace(result, state={"ran": most})
         counts = f"{ran - report.failed} passed, {report.failed} failed, {report.skipped} skipped"
-        if ran < result.state["ran"]:
-            return ending(False, *report.failures, f"{counts}: fewer tests ran than the {result.state['ran']} before")
+        if ran < most:
+            return ending(False, *report.failures, f"{counts}: fewer tests ran than the {most} before")
         if not ran:
             return ending(False, f"{counts}: no test ran")
         return ending(result.passed and not report.failed, *report.failures, counts)

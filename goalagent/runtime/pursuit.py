@@ -7,6 +7,7 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING
 
 from goalagent.agent.conversation import MAX_SHOWN_CHARS, Conversation
+from goalagent.agent.entries import Baseline
 from goalagent.agent.events import ChecksRan, Notice, Spent
 from goalagent.agent.journal import Journal
 from goalagent.base.errors import describe
@@ -112,6 +113,9 @@ class Pursuit:
 
         def on_results(results: list[CheckResult]) -> None:
             seen.extend(results)
+            kept = tuple(CheckResult(each.name, each.passed, state=each.state) for each in results if each.state)
+            if kept != self.journal.talk.baseline:
+                self.journal.add(Baseline(kept))
             if emit:
                 emit(ChecksRan(self.id, tuple(results)))
 
@@ -120,7 +124,7 @@ class Pursuit:
             judge,
             workspace=settings.check_workspace,
             timeout_seconds=settings.check_timeout,
-            baseline=self.journal.talk.first_checks,
+            baseline=self.journal.talk.baseline,
             on_results=on_results,
         )
 

@@ -9,6 +9,7 @@ from goalagent import (
     Agent,
     AssistantMessage,
     InvalidValueError,
+    JUnitCheck,
     ModelError,
     ModelEvaluator,
     Reply,
@@ -47,6 +48,19 @@ def test_a_failed_check_wins_over_a_judge_that_says_met(folder):
 
     assert (run.status, run.output, judge.requests) == ("blocked", None, [])
     assert "test -f out.csv" in text_of(model.requests[-1])
+
+
+@pytest.mark.parametrize("as_item", [False, True])
+def test_tests_that_ran_at_any_attempt_must_still_run_at_the_last(folder, as_item):
+    def report(*cases):
+        return write("next", f"<testsuite>{''.join(f'<testcase>{each}</testcase>' for each in cases)}</testsuite>")
+
+    (folder / "next").write_text("<testsuite><testcase><error/></testcase></testsuite>")  # A collection error.
+    model = ScriptedModel([report("", "", "<failure/>"), "fixed", report("", ""), "deleted", report("", "", ""), "ok"])
+    agent, checks = Agent(model, evaluator="none", workspace=folder), [JUnitCheck("cp next report.xml", "*.xml")]
+    run = agent.map([1], "tests pass", checks=checks).children[0] if as_item else agent.pursue("pass", checks=checks)
+    assert [each.outcome for each in run.verdicts] == ["continue", "continue", "complete"]
+    assert "fewer tests ran than the 3 before" in run.verdicts[1].reason
 
 
 def test_a_claim_cannot_be_quoted_as_proof(folder):
