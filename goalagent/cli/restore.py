@@ -38,11 +38,11 @@ def command(context: click.Context, id: str, undo: bool, store: str | None, as_j
 
 def _lines(restored: Restored) -> Iterator[Line]:
     paths, skipped = restored.paths, restored.skipped
-    yield line(f"Restored {count(len(paths), 'file')}:" if paths else "Nothing was restored.")
+    yield line(f"Restored {count(len(paths), 'path')}:" if paths else "Nothing was restored.")
     yield from (line(one_line(path, 4096), lead="  ", wrap=False) for path in paths)
     if skipped:
         why = "edited since, perhaps not the run's work, without a copy, or not writable"
-        yield line((f"Left {count(len(skipped), 'file')} alone ({why}):", "yellow"))
+        yield line((f"Could not undo every change to {count(len(skipped), 'path')} ({why}):", "yellow"))
     yield from (line(one_line(path, 4096), lead="  ", wrap=False) for path in skipped)
     if restored.earlier:
         yield line(f"Their earlier versions are in {restored.earlier}", wrap=False)

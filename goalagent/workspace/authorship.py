@@ -9,7 +9,7 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -21,16 +21,17 @@ from goalagent.workspace import calls
 from goalagent.workspace.changes import Change, PutBack, Restored
 from goalagent.workspace.edits import Author, Edit, Edits
 from goalagent.workspace.files import explained
-from goalagent.workspace.folder import Folder, shown
+from goalagent.workspace.folder import Folder, in_a_line, shown
+from goalagent.workspace.links import Links, is_bulk, still_hold
 from goalagent.workspace.objects import NOT_COPIED, Entry, Files, Repository
 from goalagent.workspace.scan import is_untracked
 from goalagent.workspace.snapshots import (
     Snapshots,
+    State,
     differing,
     folders_above,
     open_edits,
     open_repository,
-    stand_ins,
     undo_key,
 )
 
@@ -49,7 +50,7 @@ def open_authorship(folder: Folder, run: str) -> Iterator["Authorship"]:
 class Authorship:
     def __init__(self, folder: Folder, repository: Repository, edits: Edits, run: str) -> None:
         self._folder, self._repository, self._edits, self._run = folder, repository, edits, run
-        self._snapshots = Snapshots(folder, repository)
+        self._snapshots, self._links = Snapshots(folder, repository), Links(repository)
 
     def write(self, path: str, content: bytes, mode: int | None) -> None:
         """`Folder.write`, once what it replaces is safe."""
@@ -58,6 +59,11 @@ class Authorship:
         old = self._snapshots.entry(path)
         if old and old[0] == NOT_COPIED:
             raise ToolError(f"{shown(path)} is too large to keep a copy of, so it cannot be replaced.")
+        # A command's change to this file may be on record by its identity, and this one must join on to that.
+        last = self._edits.of(self._run, path).get(path, [Edit(None, None)])[-1]
+        joins = last.author is Author.AGENT and is_bulk(last.new) and self._links.intact(path, last.old)
+        if joins and last.new == self._entries([path]).get(path):
+            old = last.new
 
         def record(mode: int) -> None:
             new = mode, self._repository.add(content, ())
@@ -71,7 +77,9 @@ class Authorship:
 
     def begin_call(self, is_check: bool) -> calls.Heartbeat:
         if not self._has_company(is_check):
-            self._look()
+            now = self._look()
+            if not is_check or self._by(Author.AGENT, Author.SHARED):  # Until then, a check runs only the user's code.
+                self._link(now)
         if not is_check:
             self._edits.set_caller(self._run, _process())
         self._edits.commit()
@@ -92,6 +100,7 @@ class Authorship:
         put_back = self.put_back() if self._folder.protect or self._calls() else PutBack()
         self._close([call.file for call in self._calls()])
         self._edits.stop_watching(self._run)
+        self._release({})
         return put_back
 
     def changes(self) -> list[Change]:
@@ -114,7 +123,7 @@ class Authorship:
         if self._calls():
             self._look()
         return "".join(
-            self._snapshots.patch(path, each) if each.author is Author.AGENT else f"File {shown(path)} {_SHARED}\n"
+            self._snapshots.patch(path, each) if each.author is Author.AGENT else f"File {in_a_line(path)} {_SHARED}\n"
             for path, edits in self._by(Author.AGENT, Author.SHARED).items()
             for each in edits
         )
@@ -142,9 +151,11 @@ class Authorship:
         }
         (replaced := home() / "replaced").mkdir(exist_ok=True)
         kept = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=replaced)
-        self._snapshots.copy_out({path: now[path] for path in wanted if path in now}, kept)
-        for path in self._revert(wanted, now):
-            self._edits.replace(self._run, path, [])
+        self._links.keep(self._folder, present := {path: now[path] for path in wanted if path in now})
+        self._copy_out(present, {}, kept)
+        for path, reached in self._revert(wanted, now).items():
+            if reached == wanted[path]:
+                self._edits.replace(self._run, path, [])
         reports = {path for path, edits in due.items() if all(each.author is Author.OUTPUT for each in edits)}
         return PutBack([shown(path) for path in due if path not in reports], sorted(map(shown, reports)), kept, alarms)
 
@@ -160,15 +171,17 @@ class Authorship:
         now = self._entries(made)
         first = {path: next(e.old for e in edits if e.author is not Author.OUTPUT) for path, edits in made.items()}
         wanted = {path: old for path, edits in made.items() if (old := _undone(edits, now.get(path))) != now.get(path)}
-        last, done = self._edits.of(undoing), set()
+        last, done = self._edits.of(undoing), {}
         if wanted:
             self._keep_for_undo({path: [Edit(now.get(path), old)] for path, old in wanted.items()})
             done = self._revert(wanted, now)
             # Asking twice must not bury the restore that can be undone.
-            self._keep_for_undo({path: [Edit(now.get(path), wanted[path])] for path in done} or last)
-        skipped = [path for path in made if (wanted[path] if path in done else now.get(path)) != first[path]]
+            self._keep_for_undo({path: [Edit(now.get(path), reached)] for path, reached in done.items()} or last)
+        now = {path: entry for path in made if (entry := done.get(path, now.get(path)))}
+        skipped = [path for path in made if now.get(path) != first[path]]
         shutil.rmtree(earlier := self._repository.path / "earlier" / self._run, ignore_errors=True)
-        self._snapshots.copy_out({path: old for path in skipped if (old := first[path])}, str(earlier))
+        self._copy_out({path: old for path in skipped if (old := first[path])}, now, str(earlier))
+        self._release(now)
         paths = tuple(map(shown, sorted(done)))
         return Restored("", paths, tuple(map(shown, skipped)), str(earlier) if earlier.exists() else "")
 
@@ -178,16 +191,69 @@ class Authorship:
             self._edits.replace(undo_key(self._run), path, edits)
         self._edits.commit()
 
-    def _revert(self, wanted: Mapping[str, Entry | None], now: Files) -> set[str]:
-        done = self._snapshots.revert(wanted, now, self._snapshots.load(self._run))
-        for path in done:
-            self._wrote(path, now.get(path), wanted[path])
+    def _revert(self, wanted: Mapping[str, Entry | None], now: Files) -> dict[str, Entry | None]:
+        """What has become of each path that this changed. Only bulk can be other than as wanted."""
+        start, folder, links = self._snapshots.load(self._run), self._folder, self._links
+        bulk = {path: old for path, old in wanted.items() if is_bulk(old) or is_bulk(now.get(path))}
+        plain = {path: old for path, old in wanted.items() if path not in bulk}
+        copied = {path: entry for path in wanted if (entry := now.get(path)) and not is_bulk(entry)}
+        links.keep(folder, {path: now[path] for path in bulk if path in now})
+        for path, old in bulk.items():
+            if links.clear(folder, path, now.get(path), old) and (path in copied or not is_bulk(old)):
+                plain[path] = None if is_bulk(old) else old
+        with self._snapshots.keeping_private(start):
+            done = {path: plain[path] for path in self._snapshots.revert(plain, copied, start) if path not in bulk}
+            for path, old in bulk.items():
+                links.bring_back(folder, path, now.get(path), old)
+        reached = self._entries(bulk)
+        done |= {path: reached.get(path) for path in bulk if reached.get(path) != now.get(path)}
+        for path, entry in done.items():
+            self._wrote(path, now.get(path), entry)
         return done
+
+    def _copy_out(self, files: Files, now: Files, root: str) -> None:
+        self._snapshots.copy_out(files, root)
+        self._links.copy_out(files, now, root)
+
+    def _link(self, now: Files) -> None:
+        bulk, seen = {path: entry for path, entry in now.items() if is_bulk(entry)}, self._edits.seen(self._run)
+        self._edits.see(self._run, {path: entry for path, entry in bulk.items() if seen.get(path) != entry})
+        self._links.keep(self._folder, bulk)
+
+    def _release(self, back: Files) -> None:
+        self._edits.commit()
+        self._links.release(*self._edits.bulk(), back)
 
     def _entries(self, paths: Collection[str]) -> Files:
         if not paths:
             return {}
-        return self._snapshots.remaining(self._snapshots.load(self._run)) | self._snapshots.entries(paths)
+        start, made = self._snapshots.load(self._run), self._edits.of(self._run)
+        known, uncopied = self._sorted_out(start, made, self._edits.seen(self._run))
+        surveyed = self._surveyed(set(start.uncopied).intersection(paths), start, known)
+        # What a file tool replaced is bulk again once it is back.
+        bulk = {path: entry for path, entry in surveyed.items() if path in uncopied or entry == made[path][0].old}
+        return bulk | self._snapshots.entries(set(paths) - uncopied - bulk.keys())
+
+    def _sorted_out(
+        self, start: State, made: Mapping[str, list[Edit]], since: Mapping[str, Entry | None]
+    ) -> tuple[set[str], set[str]]:
+        """The paths that the run has met since its start, and the bulk of its start that no file tool has replaced."""
+        entries = ((path, entry) for path, edits in made.items() for each in edits for entry in (each.old, each.new))
+        written = {path for path, entry in entries if entry and not is_bulk(entry)}
+        uncopied = set(start.uncopied) - written
+        return (since.keys() | made.keys()) - uncopied, uncopied
+
+    def _surveyed(self, paths: Iterable[str], start: State, known: set[str]) -> Files:
+        files, surveys = {}, self._edits.surveys(self._run)
+        for path in paths:
+            entry, witnesses = surveys.get(path, (None, {}))
+            if not still_hold(self._folder, witnesses):
+                entry, witnesses = self._links.survey(self._folder, path, lambda p: p in start.files or p in known)
+                if witnesses and self._edits.caller(self._run) is not None:
+                    self._edits.set_survey(self._run, path, entry, witnesses)
+            if entry:
+                files[path] = entry
+        return files
 
     def _wrote(self, path: str, old: Entry | None, new: Entry | None) -> None:
         self._edits.see(self._run, {path: new})
@@ -211,14 +277,14 @@ class Authorship:
         """The files as they are. What has changed since the last look goes to the calls that were under way."""
         run, start = self._run, self._snapshots.load(self._run)
         made, since = self._edits.of(run), self._edits.seen(run)
-        seen = start.files | stand_ins(start.uncopied) | {path: entry for path, entry in since.items() if entry}
+        seen = start.files | {path: entry for path, entry in since.items() if entry}
         for path in [path for path, entry in since.items() if entry is None]:
             seen.pop(path, None)
-        # What was too large to keep stays out, unless a file tool has written it.
-        written = {path for path, edits in made.items() for e in edits if e.new and e.new[0] != NOT_COPIED}
-        now = self._snapshots.now(start, (since.keys() | made.keys()) - (set(start.uncopied) - written)).files
-        now.update((path, entry) for path, entry in self._snapshots.remaining(start).items() if path not in now)
-        paths, caller, news = differing(seen, now), self._edits.caller(run), self._edits.news(run)
+        caller, news = self._edits.caller(run), self._edits.news(run)
+        known, uncopied = self._sorted_out(start, made, since)
+        now = self._snapshots.now(start, known).files
+        now.update(self._surveyed([path for path in uncopied if path not in now], start, known))
+        paths = differing(seen, now)
         under_way = calls.under_way(self._repository.path)
         own, others = [c for c in under_way if c.run == run], [c for c in under_way if c.run != run]
         began = min((call.since for call in own), default=0)

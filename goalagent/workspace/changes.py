@@ -27,8 +27,8 @@ class Change:
 class Restored:
     """What a restore did. Of `Workspace.restore`, restoring the snapshot `undo` undoes it.
 
-    `skipped` were left as they are: edited since, perhaps not the run's work, too large to have a copy, or not
-    writable. Of a run's restore, `earlier` names a folder with the versions that those had before, if there are any.
+    `skipped` are not as they were before: edited since, perhaps not the run's work, without a copy, or not writable.
+    Of a run's restore, `earlier` names a folder with the versions that those had before, if there are any.
     """
 
     undo: str

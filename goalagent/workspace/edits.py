@@ -3,11 +3,13 @@
 - `edits`: each run's changes to each file, oldest first.
 - `watchers`: the runs that compare the workspace with their last look at it, and how far each has read `events`.
 - `seen`: how that last look differed from the run's first snapshot.
+- `surveys`: the folders too large to copy, as that look found them.
 - `events`: what other runs must know of. A write whose author is certain or, with no path, the end of a call.
 - `reports`: the protected files that a run's checks wrote before the agent had done anything.
 - `alarms`: each change to a protected file that a run has met, even one that has been undone since.
 """
 
+import json
 import os
 import sqlite3
 from collections.abc import Iterable, Mapping
@@ -17,7 +19,8 @@ from typing import Literal, NamedTuple
 
 from dulwich.objects import ObjectID
 
-from goalagent.workspace.objects import Entry
+from goalagent.workspace.links import Witnesses
+from goalagent.workspace.objects import LISTED, NOT_COPIED, Entry
 
 _SCHEMA = """
 BEGIN;
@@ -25,6 +28,7 @@ CREATE TABLE IF NOT EXISTS edits (run, path, place, old, new, author, hidden, PR
 CREATE INDEX IF NOT EXISTS edits_by_content ON edits (path, new);
 CREATE TABLE IF NOT EXISTS watchers (run PRIMARY KEY, position, process);
 CREATE TABLE IF NOT EXISTS seen (run, path, new, PRIMARY KEY (run, path));
+CREATE TABLE IF NOT EXISTS surveys (run, path, new, witnesses, PRIMARY KEY (run, path));
 CREATE TABLE IF NOT EXISTS events (position INTEGER PRIMARY KEY AUTOINCREMENT, run, path, old, new);
 CREATE TABLE IF NOT EXISTS reports (run, path, PRIMARY KEY (run, path));
 CREATE TABLE IF NOT EXISTS alarms (run, path);
@@ -128,6 +132,22 @@ class Edits:
         rows = ((run, os.fsencode(path), _text(entry)) for path, entry in files.items())
         self._db.executemany("INSERT OR REPLACE INTO seen VALUES (?, ?, ?)", rows)
 
+    def surveys(self, run: str) -> dict[str, tuple[Entry | None, Witnesses]]:
+        rows = self._db.execute("SELECT path, new, witnesses FROM surveys WHERE run = ?", (run,))
+        return {os.fsdecode(path): (_entry(new), json.loads(witnesses)) for path, new, witnesses in rows}
+
+    def set_survey(self, run: str, path: str, entry: Entry | None, witnesses: Witnesses) -> None:
+        row = run, os.fsencode(path), _text(entry), json.dumps(witnesses)
+        self._db.execute("INSERT OR REPLACE INTO surveys VALUES (?, ?, ?, ?)", row)
+
+    def bulk(self) -> tuple[set[Entry], set[tuple[Entry, Entry | None]]]:
+        """Of all runs: the bulk that they have in view, and each change that they made to some."""
+        modes = f"('{NOT_COPIED:o}', '{LISTED:o}')"
+        seen = self._db.execute(f"SELECT new FROM seen JOIN watchers USING (run) WHERE substr(new, 41) IN {modes}")
+        edits = self._db.execute(f"SELECT old, new FROM edits WHERE substr(old, 41) IN {modes}")
+        changes = {(entry, _entry(new)) for old, new in edits if (entry := _entry(old))}
+        return {entry for (text,) in seen if (entry := _entry(text))}, changes
+
     def note(self, table: Literal["reports", "alarms"], run: str, path: str) -> None:
         self._db.execute(f"INSERT OR IGNORE INTO {table} VALUES (?, ?)", (run, os.fsencode(path)))
 
@@ -136,8 +156,8 @@ class Edits:
         return [os.fsdecode(path) for (path,) in rows]
 
     def stop_watching(self, run: str) -> None:
-        self._db.execute("DELETE FROM watchers WHERE run = ?", (run,))
-        self._db.execute("DELETE FROM seen WHERE run = ?", (run,))
+        for table in ("watchers", "seen", "surveys"):
+            self._db.execute(f"DELETE FROM {table} WHERE run = ?", (run,))
         self._db.execute("DELETE FROM events WHERE position <= (SELECT coalesce(min(position), 1e18) FROM watchers)")
 
     def forget(self, run: str) -> None:
@@ -149,7 +169,7 @@ class Edits:
         """All the content that is referred to."""
         rows = self._db.execute(
             "SELECT old FROM edits UNION SELECT new FROM edits UNION SELECT new FROM seen "
-            "UNION SELECT old FROM events UNION SELECT new FROM events"
+            "UNION SELECT old FROM events UNION SELECT new FROM events UNION SELECT new FROM surveys"
         )
         return {entry[1] for (text,) in rows if (entry := _entry(text))}
 

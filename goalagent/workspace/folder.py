@@ -4,6 +4,7 @@ Paths here are relative to the root, with slashes; the root itself is "".
 """
 
 import errno
+import json
 import os
 import re
 import secrets
@@ -187,6 +188,11 @@ def locked(folder: str | os.PathLike[str]) -> Iterator[None]:
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if the process forked meanwhile.
         os.close(descriptor)
+
+
+def in_a_line(path: str) -> str:
+    """A path that cannot break the line that it is in."""
+    return shown(path) if shown(path).isprintable() else json.dumps(shown(path))[1:-1]
 
 
 def shown(path: str) -> str:

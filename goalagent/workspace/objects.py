@@ -32,7 +32,9 @@ Cached: TypeAlias = tuple[bytes, bytes]
 """A folder's `Stamps` and `Files` when they were last read. They stay packed: most folders are only compared."""
 
 NOT_COPIED = 0o160000
-"""The mode of a file too large or unreadable. Its id stands for its size and times; git expects no object for it."""
+"""The mode of a file too large or unreadable. Its id stands for its identity; git expects no object for it."""
+LISTED = stat.S_IFDIR
+"""The mode of a folder too large to copy. Its content is a listing. It is never part of a snapshot."""
 
 _BATCH_BYTES = 32_000_000
 _BATCH_OBJECTS = 20_000

@@ -21,6 +21,7 @@ CACHES = frozenset(
         *(".venv", ".tox", ".nox", ".hypothesis", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache"),
     }
 )
+_NODE_MODULES = "node_modules"
 _ENVIRONMENT_MARKERS = frozenset({"pyvenv.cfg", "conda-meta"})
 CACHE_MARKERS = _ENVIRONMENT_MARKERS | {"CACHEDIR.TAG"}
 """What gives away a virtualenv or a cache, whatever its name."""
@@ -68,7 +69,7 @@ class Scan:
         self.empty: list[str] = []
         """Folders with no file of their own that counts."""
         self.uncopied: list[str] = []
-        """Of a first scan for keeping: the virtualenvs, and the ignored files and folders too large to keep."""
+        """Of a first scan for keeping: installed packages, and the ignored files and folders too large to copy."""
         self._known = known
         self._skipped = frozenset(ignores.skipped)
         self._chains: dict[str, list[tuple[str, int, Globs]]] = {}
@@ -127,12 +128,15 @@ class Scan:
 
     def _inside(self, ignored: str) -> Iterator[str]:
         for current, folders, files in os.walk(self._folder.prefix + ignored):
+            here = current.removeprefix(self._folder.prefix)
             if not CACHE_MARKERS.isdisjoint((*folders, *files)):
+                self._note_environment(here)
                 folders.clear()
                 continue
+            self.uncopied += [f"{here}/{name}" for name in folders if name in (".venv", _NODE_MODULES)]
             folders[:] = sorted(name for name in folders if not (_is_cache(name, True) or _is_built(name, True)))
             names = sorted(name for name in files if not (_is_cache(name, False) or _is_built(name, False)))
-            yield from (f"{current.removeprefix(self._folder.prefix)}/{name}" for name in names)
+            yield from (f"{here}/{name}" for name in names)
 
     def counts(self, path: str, is_folder: bool = False) -> bool:
         """Whether the walk would reach this path."""
@@ -154,7 +158,8 @@ class Scan:
         return None
 
     def _note_environment(self, path: str) -> bool:
-        found = any(os.path.lexists(f"{self._folder.prefix}{path}/{name}") for name in _ENVIRONMENT_MARKERS)
+        markers = (f"{self._folder.prefix}{path}/{name}" for name in _ENVIRONMENT_MARKERS)
+        found = path.rpartition("/")[2] == _NODE_MODULES or any(map(os.path.lexists, markers))
         self.uncopied += [path] * found
         return found
 

@@ -24,7 +24,8 @@ from goalagent.base.text import clip, keep_environment_secrets, scrub
 from goalagent.workspace import calls
 from goalagent.workspace.changes import Change, Restored, unified_diff
 from goalagent.workspace.edits import Author, Edit, Edits
-from goalagent.workspace.folder import Folder, is_settled, locked, open_regular, shown
+from goalagent.workspace.folder import Folder, in_a_line, is_settled, locked, open_regular, shown
+from goalagent.workspace.links import Links, identity, is_bulk
 from goalagent.workspace.objects import NOT_COPIED, Entry, Files, Repository, Stamps, packed, unpacked
 from goalagent.workspace.scan import Ignores, Scan, by_folder
 
@@ -32,7 +33,6 @@ MAX_COPIED_BYTES = 100_000_000
 MAX_TOTAL_BYTES = 5_000_000_000
 MAX_DIFFED_BYTES = 2_000_000
 _MOST_DIFFS = 100
-_MOST_UNCOPIED = 1_000
 _DIFF_CHARACTERS = 6_000
 _stamp = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 _TOKEN = re.compile(r"[0-9a-f]{12}")
@@ -93,6 +93,7 @@ def forget(root: str, tokens: Collection[str]) -> None:
                 for call in calls.under_way(repository.path, token):
                     call.file.unlink()
             edits.commit()
+            Links(repository).release(*edits.bulk(), {})
             repository.drop(unwanted, edits.contents())
 
 
@@ -102,6 +103,7 @@ class Snapshots:
     def __init__(self, folder: Folder, repository: Repository) -> None:
         self._folder = folder
         self._repository = repository
+        self._links = Links(repository)
 
     def take(self, since: str | None) -> str:
         return self._save(self.now(self.load(since) if since else None))
@@ -142,10 +144,8 @@ class Snapshots:
 
     def patch(self, path: str, edit: Edit) -> str:
         if edit.hidden:
-            return f"File {shown(path)} differs; its content is hidden\n"
-        if edit.old and edit.old[0] == NOT_COPIED and not edit.new:
-            return f"{shown(path)} was deleted, and there is no copy of it\n"
-        return self._diff(path, edit.old, edit.new) or f"Binary or large file {shown(path)} differs\n"
+            return f"File {in_a_line(path)} differs; its content is hidden\n"
+        return self._diff(path, edit.old, edit.new) or f"Binary or large file {in_a_line(path)} differs\n"
 
     def restore(self, since: str, until: str | None) -> Restored:
         before = self.load(since)
@@ -154,7 +154,8 @@ class Snapshots:
         paths = [path for path in differing(before.files, after) if now.files.get(path) != before.files.get(path)]
         undo = self._save(now)
         wanted = {path: before.files.get(path) for path in paths if now.files.get(path) == after.get(path)}
-        done = self.revert(wanted, now.files, before)
+        with self.keeping_private(before):
+            done = self.revert(wanted, now.files, before)
         return Restored(undo, tuple(map(shown, sorted(done))), tuple(shown(path) for path in paths if path not in done))
 
     def _save(self, state: State) -> str:
@@ -193,18 +194,9 @@ class Snapshots:
         else:
             scan = Scan(self._folder, keeping=True)
         files = self._stored(scan.files(), whole=True)
-        uncopied = [path for path in scan.uncopied if path not in files and self._is_there(path)]
-        return State(files, scan.ignores, scan.empty, uncopied[:_MOST_UNCOPIED])
-
-    def remaining(self, start: State) -> Files:
-        """An entry for each file or folder that a snapshot has no copy of, and that is still there."""
-        return stand_ins(filter(self._is_there, start.uncopied))
-
-    def _is_there(self, path: str) -> bool:
-        """A folder that has been emptied is as good as gone."""
-        with suppress(OSError), os.scandir(self._folder.prefix + path) as listing:
-            return any(listing)
-        return os.path.lexists(self._folder.prefix + path)
+        uncopied = set(scan.uncopied).difference(files)
+        outermost = sorted(path for path in uncopied if uncopied.isdisjoint(folders_above(path)))
+        return State(files, scan.ignores, scan.empty, outermost)
 
     def entries(self, paths: Collection[str]) -> Files:
         """Those of these files that exist, as they are, with their content stored."""
@@ -289,12 +281,12 @@ class Snapshots:
         return copies.union(filter(self._folder.hides, paths))
 
     def _diff(self, path: str, old: Entry | None, new: Entry | None) -> str:
-        if any(entry and entry[0] == NOT_COPIED for entry in (old, new)):
-            return ""
+        if is_bulk(old) or is_bulk(new):
+            return self._links.describe(self._folder, path, old, new)
         sides = [self._repository.read(entry[1]) if entry else None for entry in (old, new)]
         if any(side and (len(side) > MAX_DIFFED_BYTES or b"\0" in side) for side in sides):
             return ""
-        name = shown(path) if shown(path).isprintable() else json.dumps(shown(path))[1:-1]
+        name = in_a_line(path)
         header = f"diff --git a/{name} b/{name}\n"
         if old and new:
             header += f"old mode {old[0]:o}\nnew mode {new[0]:o}\n" if old[0] != new[0] else ""
@@ -305,48 +297,48 @@ class Snapshots:
     def copy_out(self, files: Files, root: str) -> None:
         """Write stored files into a folder of goalagent's own."""
         for path, (mode, sha) in files.items():
-            if mode != NOT_COPIED:
+            if not is_bulk((mode, sha)):
                 os.makedirs(root, mode=0o700, exist_ok=True)
                 with suppress(NotADirectoryError, IsADirectoryError):  # One path was a file, and later a folder.
                     Folder(root, (), (), ()).write(path, self._repository.read(sha), mode)
 
     def revert(self, wanted: Mapping[str, Entry | None], now: Files, start: State) -> set[str]:
-        """Make these paths as wanted, and return those that now are. Nothing without a copy is replaced.
+        """Make these paths as wanted, and return those that now are. Bulk is passed over.
 
-        Folders that this empties are removed, unless they were empty at the `start`. Private ones come back private.
+        Folders that this empties are removed, unless they were empty at the `start`.
         """
         done: set[str] = set()
-        needed = {folder for path, old in wanted.items() if old for folder in folders_above(path)}
-        missing = {path for path in needed & start.private.keys() if not os.path.isdir(self._folder.prefix + path)}
         for path, old in sorted(wanted.items(), key=lambda item: bool(item[1])):  # Removals clear the way.
-            if any(entry and entry[0] == NOT_COPIED for entry in (old, now.get(path))):
+            if is_bulk(old) or is_bulk(now.get(path)):
                 continue
             with suppress(OSError):
                 if old:
                     with self._folder.parent(path, create=True) as (parent, name):
                         _remove_if_hollow(parent, name)
                     self._folder.write(path, self._repository.read(old[1]), old[0])
-                else:
+                elif path in now:
                     with self._folder.parent(path) as (parent, name):
                         os.unlink(name, dir_fd=parent)
                 done.add(path)
-        for path in missing:
-            with suppress(OSError), self._folder.parent(path + "/") as (folder, _):
-                os.fchmod(folder, start.private[path])
         emptied = {folder for path in done if not wanted[path] for folder in folders_above(path)}
         for path in sorted(emptied.difference(start.empty), reverse=True):
             with suppress(OSError), self._folder.parent(path) as (parent, name):
                 os.rmdir(name, dir_fd=parent)
         return done
 
+    @contextmanager
+    def keeping_private(self, start: State) -> Iterator[None]:
+        """Folders that were private at the `start`, and that come back meanwhile, come back private."""
+        missing = [path for path in start.private if not os.path.isdir(self._folder.prefix + path)]
+        yield
+        for path in missing:
+            with suppress(OSError), self._folder.parent(path + "/") as (folder, _):
+                os.fchmod(folder, start.private[path])
 
-def stand_ins(paths: Iterable[str]) -> Files:
-    """Entries that tell only that something is at these paths."""
-    return {path: _not_copied(path) for path in paths}
 
-
-def _not_copied(known: object) -> Entry:
-    return NOT_COPIED, ObjectID(hashlib.sha1(repr(known).encode()).hexdigest().encode())
+def _not_copied(stamp: tuple[int, ...]) -> Entry:
+    _, size, modified, _, inode = stamp
+    return NOT_COPIED, ObjectID(identity(size, modified, inode).encode())
 
 
 def _content(parent: int, name: str, mode: int) -> bytes | None:

@@ -85,16 +85,18 @@ class Workspace:
         return Folder(self.root, self.protect, self.hide, self.state)
 
     def describe(self) -> str:
-        """One line that says which confinement holds, and which patterns match nothing.
+        """One line that says which confinement holds, which patterns match nothing, and what cannot be restored.
 
         Raises `InvalidValueError` if the folder has gone.
         """
         folder = self.folder()
-        typos = "".join(
+        remarks = "".join(
             f"; nothing matches the {option} pattern {pattern.removeprefix('/')}"
             for option, patterns in (("protect", self.protect), ("hide", self.hide))
             for pattern in scan.unmatched(folder, patterns)
         )
+        if self.shell and os.stat(self.root).st_dev != os.stat(folder.own[0]).st_dev:
+            remarks += "; GOALAGENT_HOME is on another file system, so large ignored files cannot be restored"
         subject = "commands and checks" if self.shell else "no shell; checks"
         if self.unconfined:
             confinement = "run unconfined, as allowed"
@@ -102,7 +104,7 @@ class Workspace:
             confinement = "are confined by bubblewrap"
         else:
             confinement = "run unconfined, because bubblewrap is not installed or does not work here"
-        return f"Workspace {self.root}{' (read-only)' if self.read_only else ''}: {subject} {confinement}{typos}"
+        return f"Workspace {self.root}{' (read-only)' if self.read_only else ''}: {subject} {confinement}{remarks}"
 
     def instructions(self) -> str:
         """The text of `AGENTS.md` at the root, or "" if there is none that the agent may read."""

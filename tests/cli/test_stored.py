@@ -55,7 +55,7 @@ def test_a_diff_is_exact_and_a_restore_can_be_undone(cli, server, folder):
     assert diff.endswith("+++ b/b.txt\n@@ -0,0 +1,2 @@\n+one\r\n+\x1b[2J\n")
     assert cli("show", "g", "--diff", "--json").json["diff"] == diff
     restored = cli("restore", "g")
-    assert "Restored 1 file:\n  b.txt" in restored.out and not (folder / "b.txt").exists()
+    assert "Restored 1 path:\n  b.txt" in restored.out and not (folder / "b.txt").exists()
     assert cli(*restored.offered("Undo")).status == 0
     assert (folder / "b.txt").read_bytes() == b"one\r\n\x1b[2J\n"
 

@@ -11,39 +11,8 @@ import pytest
 
 from goalagent import Agent, ScriptedModel, ToolCall, Workspace
 from goalagent.workspace import calls, scan, snapshots
-from tests.support import accept
+from tests.workspace.runs import ASK, agent_in, judged, shell, texts, write
 from tests.workspace.trees import commit_all, contents, make, needs_git
-
-ASK = ToolCall("ask_user", {"question": "?"})
-
-
-def write(path, content):
-    return ToolCall("write_file", {"path": path, "content": content})
-
-
-def shell(command):
-    return ToolCall("run_command", {"command": command})
-
-
-def agent_in(root, *steps, evaluator=accept, tools=(), **options):
-    """A dict among the steps is what the user saves while the model thinks."""
-    pending = list(steps)
-
-    def reply(request):
-        while pending and isinstance(pending[0], dict):
-            make(root, pending.pop(0))
-        return pending.pop(0) if pending else "done"
-
-    workspace = Workspace(root, unconfined=True, **options)
-    return Agent(ScriptedModel(reply), workspace=workspace, evaluator=evaluator, tools=tools)
-
-
-def judged(agent, run):
-    return {each["path"]: each["diff"] for each in agent.goals.evidence(run.id).get("changes", ())}
-
-
-def texts(root):
-    return {path: content.decode() for path, (_, content) in contents(root).items()}
 
 
 @pytest.mark.parametrize("path", ["db.sqlite3", "build/x", "node_modules/x"])
@@ -223,22 +192,6 @@ def test_a_secret_stays_out_of_the_diff_however_often_it_is_moved(tmp_path):
 
     assert list(judged(agent, run)) == [".env", "b"]
     assert "hunter2" not in agent.goals.diff(run.id) + str(judged(agent, run))
-
-
-def test_the_loss_of_what_has_no_copy_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(scan, "SMALL_FILE_BYTES", 3)
-    monkeypatch.setattr(scan, "SMALL_FOLDER_FILES", 1)
-    paths = ["a.db", "kept.db", "mine.db", "data/1", "data/2", ".venv/pyvenv.cfg", "env/pyvenv.cfg", "__pycache__/x"]
-    make(tmp_path, dict.fromkeys(paths, "large") | {".gitignore": "*.db\ndata/"})
-    agent = agent_in(tmp_path, ASK, shell("rm -r a.db data/* .venv env __pycache__"), shell("true"), shell=True)
-    run = agent.pursue("anything")
-    (tmp_path / "mine.db").unlink()
-    agent.resume(run.id, message="go on")
-
-    assert "a.db was deleted, and there is no copy of it" in agent.goals.diff(run.id)
-    assert tuple(judged(agent, run)) == agent.goals.restore(run.id).skipped == (".venv", "a.db", "data", "env")
-    make(tmp_path, {".venv/pyvenv.cfg": ""})
-    assert agent.goals.restore(run.id).skipped == ("a.db", "data", "env")
 
 
 def test_a_private_folder_comes_back_private(tmp_path):

@@ -1,0 +1,238 @@
+"""Hard links that make it safe to delete what is too large to copy, such as a virtualenv or a dataset.
+
+Such a file's entry has the file's `identity` for its id. A folder's has that of a stored listing of all that it holds.
+Links are kept under `links/` beside the snapshots, each named by an identity. A link shares its content with the file,
+so it is no help against a write in place; the identity shows that there has been one.
+"""
+
+import heapq
+import json
+import os
+import shutil
+import stat
+import time
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from typing import TypeAlias
+
+from dulwich.objects import ObjectID
+
+from goalagent.workspace.folder import Folder, in_a_line, is_settled
+from goalagent.workspace.objects import LISTED, NOT_COPIED, Entry, Files, Repository
+
+MAX_LISTED_FILES = 200_000
+MAX_WITNESSES = 5_000
+
+Witnesses: TypeAlias = dict[str, str | int]
+"""What stays the same for as long as a folder's listing does."""
+_Rows: TypeAlias = dict[str, str | int]
+"""By path, the identity of a file or the mode of a folder."""
+
+_UNLISTED: Entry = NOT_COPIED, ObjectID(b"0" * 40)
+_INODE = slice(24, None)
+
+
+def identity(size: int, modified_ns: int, inode: int) -> str:
+    """The time of the last change of status is no part of it, since a link moves that."""
+    return f"{modified_ns % 2**64:016x}{size % 2**32:08x}{inode % 2**64:016x}"
+
+
+def is_bulk(entry: Entry | None) -> bool:
+    return entry is not None and entry[0] in (NOT_COPIED, LISTED)
+
+
+class Links:
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._prefix = f"{repository.path}/links/"
+
+    def survey(self, folder: Folder, path: str, apart: Callable[[str], bool]) -> tuple[Entry | None, Witnesses]:
+        """What is at a path, less the files that are recorded `apart`. A folder with no others is as good as gone."""
+        try:
+            with folder.parent(path) as (parent, name):
+                found = os.lstat(name, dir_fd=parent)
+        except OSError:
+            return None, {}
+        if not stat.S_ISDIR(found.st_mode):
+            return (NOT_COPIED, ObjectID(_identity(found).encode())), {}
+        started = time.time_ns()
+        most = MAX_LISTED_FILES if found.st_dev == self._repository.path.stat().st_dev else 0
+        folders, files, empty = _walk(folder, path, found, apart, most)
+        entry: Entry | None = None
+        if len(files) > most:
+            entry, files = _UNLISTED, {}
+        elif files:
+            rows: _Rows = {each: name for each, (_, name) in files.items()}
+            for each in {*empty, *(file.rpartition("/")[0] for file in files)}:
+                while each in folders and each not in rows:
+                    rows[each], each = stat.S_IMODE(folders[each].st_mode), each.rpartition("/")[0]
+            entry = LISTED, self._repository.add(json.dumps(rows, sort_keys=True).encode(), ())
+            self._repository.flush()
+        if not all(is_settled(each.st_ctime_ns, started) for each in folders.values()):
+            return entry, {}
+        largest: Witnesses = {each: files[each][1] for each in heapq.nlargest(MAX_WITNESSES, files, files.__getitem__)}
+        return entry, largest | {each: found.st_ctime_ns for each, found in folders.items()}
+
+    def keep(self, folder: Folder, files: Files) -> None:
+        """Link what is bulk among these, as far as the file system allows."""
+        for path, entry in files.items():
+            if not is_bulk(entry) or os.path.lexists(mark := self._prefix + _mark(entry)):
+                continue
+            os.makedirs(self._prefix, exist_ok=True)
+            for each, name in self._files(path, entry).items():
+                with suppress(OSError):
+                    os.link(folder.prefix + each, self._prefix + name, follow_symlinks=False)
+            if entry[0] == LISTED:
+                open(mark, "x").close()
+
+    def intact(self, path: str, entry: Entry | None) -> bool:
+        """Whether any bulk in this entry can be had as it was."""
+        return entry != _UNLISTED and all(self._held(name) == name for name in self._files(path, entry).values())
+
+    def clear(self, folder: Folder, path: str, now: Entry | None, wanted: Entry | None) -> bool:
+        """Remove the bulk that is not wanted, if it and all that is wanted are linked and unchanged. Says if so."""
+        if _UNLISTED in (now, wanted):
+            return False
+        have, want = self._rows(path, now), self._rows(path, wanted)
+        extra = {each: row for each, row in have.items() if want.get(each) != row}
+        needed = (*extra.values(), *(row for each, row in want.items() if have.get(each) != row))
+        if not all(self._held(row) == row for row in needed if isinstance(row, str)):
+            return False
+        for each in sorted(extra, reverse=True):
+            with suppress(OSError), folder.parent(each) as (parent, name):
+                if isinstance(extra[each], int):
+                    shutil.rmtree(f"{name}/__pycache__", ignore_errors=True, dir_fd=parent)
+                    os.rmdir(name, dir_fd=parent)
+                elif _identity(os.lstat(name, dir_fd=parent)) == extra[each]:
+                    os.unlink(name, dir_fd=parent)
+        return True
+
+    def bring_back(self, folder: Folder, path: str, now: Entry | None, wanted: Entry | None) -> None:
+        """Put in what is wanted and missing. Nothing is replaced."""
+        have = self._rows(path, now)
+        missing = {each: row for each, row in self._rows(path, wanted).items() if have.get(each) != row}
+        self._place(folder, missing)
+
+    def copy_out(self, files: Files, now: Files, root: str) -> None:
+        """Put the linked files that are not among those there `now` into a folder of goalagent's own."""
+        for path, entry in files.items():
+            present = _inodes(self._files(path, now.get(path)).values())
+            names = self._files(path, entry).items()
+            if gone := {each: name for each, name in names if name[_INODE] not in present and self._held(name)}:
+                os.makedirs(root, mode=0o700, exist_ok=True)
+                self._place(Folder(root, (), (), ()), dict(gone))
+
+    def _place(self, folder: Folder, rows: _Rows) -> None:
+        for each, row in sorted(rows.items()):
+            if isinstance(row, int) or self._held(row):
+                with suppress(OSError), folder.parent(each, create=True) as (parent, name):
+                    if isinstance(row, int):
+                        os.mkdir(name, 0o700, dir_fd=parent)
+                    else:
+                        os.link(self._prefix + row, name, dst_dir_fd=parent, follow_symlinks=False)
+        for each, row in sorted(rows.items(), reverse=True):  # Last, since a folder may be read-only.
+            if isinstance(row, int):
+                with suppress(OSError), folder.parent(each + "/") as (parent, _):
+                    os.fchmod(parent, row)
+
+    def describe(self, folder: Folder, path: str, old: Entry | None, new: Entry | None) -> str:
+        """A line on a change to bulk, which says what of it cannot be undone."""
+        was, now = self._files(path, old), self._files(path, new)
+        kind = "added" if old is None else "deleted" if new is None else "changed"
+        told = f"{in_a_line(path)} was {kind}"
+        if all(entry is None or entry[0] == LISTED for entry in (old, new)):
+            counts = {
+                "deleted": len(was.keys() - now.keys()),
+                "changed": sum(now.get(each, name) != name for each, name in was.items()),
+                "added": len(now.keys() - was.keys()),
+            }
+            told += f" (files: {', '.join(f'{count:,} {how}' for how, count in counts.items() if count) or 'the same'})"
+        gone = [(each, name) for each, name in was.items() if now.get(each) != name]
+        lost = sum(name not in (self._held(name), _identity_at(folder.prefix + each)) for each, name in gone)
+        if old == _UNLISTED or lost == len(was) > 0:
+            return f"{told}, and there is no copy of it as it was\n"
+        return f"{told}, and there is no copy of {lost:,} as before\n" if lost else f"{told}\n"
+
+    def release(self, watched: Collection[Entry], edits: Iterable[tuple[Entry, Entry | None]], back: Files) -> None:
+        """Drop all links but those to files that are `watched`, or that an edit took away and that are not `back`."""
+        if not os.path.isdir(self._prefix) or not (names := os.listdir(self._prefix)):
+            return
+
+        def inodes(*entries: Entry | None) -> set[str]:
+            return _inodes(name for entry in entries for name in self._files("", entry).values())
+
+        marks = set(map(_mark, watched))
+        lost = {inode for old, new in edits for inode in inodes(old) - inodes(new)}
+        needed = (lost - inodes(*back.values())) | inodes(*watched)
+        for name in sorted(names):  # Marks sort first, so a crash leaves none without its links.
+            if name not in marks and name[_INODE] not in needed:
+                os.unlink(self._prefix + name)
+
+    def _held(self, name: str) -> str | None:
+        """The present identity of the file that was linked under this name."""
+        found = _identity_at(self._prefix + name)
+        return found if found and found[_INODE] == name[_INODE] else None
+
+    def _rows(self, path: str, entry: Entry | None) -> _Rows:
+        if entry is None or entry == _UNLISTED or not is_bulk(entry):
+            return {}
+        return json.loads(self._repository.read(entry[1])) if entry[0] == LISTED else {path: entry[1].decode()}
+
+    def _files(self, path: str, entry: Entry | None) -> dict[str, str]:
+        return {each: row for each, row in self._rows(path, entry).items() if isinstance(row, str)}
+
+
+def still_hold(folder: Folder, witnesses: Witnesses) -> bool:
+    try:
+        for path, was in witnesses.items():
+            found = os.lstat(folder.prefix + path)
+            if was != (found.st_ctime_ns if isinstance(was, int) else _identity(found)):
+                return False
+    except OSError:
+        return False
+    return bool(witnesses)
+
+
+def _walk(
+    folder: Folder, top: str, found: os.stat_result, apart: Callable[[str], bool], most: int
+) -> tuple[dict[str, os.stat_result], dict[str, tuple[int, str]], list[str]]:
+    """The folders, each file's size and identity, and the empty folders. It stops once there are over `most` files."""
+    folders, files, empty, pending = {top: found}, {}, [], [top]
+    while pending:
+        current, entries = pending.pop(), None
+        with suppress(OSError), os.scandir(folder.prefix + current) as listing:
+            entries = list(listing)
+        empty += [current] * (entries == [])
+        for entry in entries or ():
+            path = f"{current}/{entry.name}"
+            if entry.name == "__pycache__" or apart(path) or path in folder.own_inside:
+                continue
+            with suppress(OSError):
+                if stat.S_ISDIR((found := entry.stat(follow_symlinks=False)).st_mode):
+                    folders[path] = found
+                    pending.append(path)
+                elif stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode):
+                    files[path] = found.st_size, _identity(found)
+            if len(files) > most:
+                return folders, files, empty
+    return folders, files, empty
+
+
+def _mark(entry: Entry) -> str:
+    """The name whose presence says that an entry is linked."""
+    return "-" * (entry[0] == LISTED) + entry[1].decode()
+
+
+def _identity(found: os.stat_result) -> str:
+    return identity(found.st_size, found.st_mtime_ns, found.st_ino)
+
+
+def _identity_at(path: str) -> str | None:
+    try:
+        return _identity(os.lstat(path))
+    except OSError:
+        return None
+
+
+def _inodes(names: Iterable[str]) -> set[str]:
+    return {name[_INODE] for name in names}
