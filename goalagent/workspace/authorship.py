@@ -218,7 +218,8 @@ class Authorship:
     def _link(self, now: Files) -> None:
         bulk, seen = {path: entry for path, entry in now.items() if is_bulk(entry)}, self._edits.seen(self._run)
         self._edits.see(self._run, {path: entry for path, entry in bulk.items() if seen.get(path) != entry})
-        self._links.keep(self._folder, bulk)
+        if self._links.keep(self._folder, bulk):
+            self._release({})  # Or a long run would hold every version of a file that it keeps replacing.
 
     def _release(self, back: Files) -> None:
         self._edits.commit()
@@ -232,7 +233,7 @@ class Authorship:
         surveyed = self._surveyed(set(start.uncopied).intersection(paths), start, known)
         # What a file tool replaced is bulk again once it is back.
         bulk = {path: entry for path, entry in surveyed.items() if path in uncopied or entry == made[path][0].old}
-        return bulk | self._snapshots.entries(set(paths) - uncopied - bulk.keys())
+        return bulk | self._snapshots.entries(set(paths) - uncopied - bulk.keys(), _left_uncopied(made))
 
     def _sorted_out(
         self, start: State, made: Mapping[str, list[Edit]], since: Mapping[str, Entry | None]
@@ -282,7 +283,7 @@ class Authorship:
             seen.pop(path, None)
         caller, news = self._edits.caller(run), self._edits.news(run)
         known, uncopied = self._sorted_out(start, made, since)
-        now = self._snapshots.now(start, known).files
+        now = self._snapshots.now(start, known, _left_uncopied(made)).files
         now.update(self._surveyed([path for path in uncopied if path not in now], start, known))
         paths = differing(seen, now)
         under_way = calls.under_way(self._repository.path)
@@ -345,6 +346,10 @@ class Authorship:
                     changed = os.lstat(self._folder.prefix + each).st_ctime
                     break
         return [call for call in own if call.until is None or changed <= call.until]
+
+
+def _left_uncopied(made: Mapping[str, list[Edit]]) -> set[Entry]:
+    return {entry for edits in made.values() if (entry := edits[-1].new) and entry[0] == NOT_COPIED}
 
 
 def _since_unknown(edits: list[Edit]) -> list[Edit]:

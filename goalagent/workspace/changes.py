@@ -63,8 +63,9 @@ class _BoundedMatcher(SequenceMatcher[str]):
 def unified_diff(path: str, before: bytes | None, after: bytes | None) -> str:
     """The difference between two versions of a text file, where `None` is no file."""
     old, new = (_LINE.findall((side or b"").decode(errors="backslashreplace")) for side in (before, after))
-    header = f"--- {'/dev/null' if before is None else f'a/{path}'}\n"
-    header += f"+++ {'/dev/null' if after is None else f'b/{path}'}\n"
+    end = "\t" * (" " in path) + "\n"  # Without the tab, `patch` takes a space for the end of the name.
+    header = "--- /dev/null\n" if before is None else f"--- a/{path}{end}"
+    header += "+++ /dev/null\n" if after is None else f"+++ b/{path}{end}"
     lines = _hunks(old, new)
     return header + "".join(line if line[-1] == "\n" else f"{line}\n\\ No newline at end of file\n" for line in lines)
 

@@ -73,17 +73,20 @@ class Links:
         largest: Witnesses = {each: files[each][1] for each in heapq.nlargest(MAX_WITNESSES, files, files.__getitem__)}
         return entry, largest | {each: found.st_ctime_ns for each, found in folders.items()}
 
-    def keep(self, folder: Folder, files: Files) -> None:
-        """Link what is bulk among these, as far as the file system allows."""
+    def keep(self, folder: Folder, files: Files) -> bool:
+        """Link what is bulk among these, as far as the file system allows. Says whether any of it was new."""
+        new = False
         for path, entry in files.items():
             if not is_bulk(entry) or os.path.lexists(mark := self._prefix + _mark(entry)):
                 continue
+            new = True
             os.makedirs(self._prefix, exist_ok=True)
             for each, name in self._files(path, entry).items():
                 with suppress(OSError):
                     os.link(folder.prefix + each, self._prefix + name, follow_symlinks=False)
             if entry[0] == LISTED:
                 open(mark, "x").close()
+        return new
 
     def intact(self, path: str, entry: Entry | None) -> bool:
         """Whether any bulk in this entry can be had as it was."""

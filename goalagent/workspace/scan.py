@@ -95,9 +95,10 @@ class Scan:
                 elif entry.is_dir(follow_symlinks=False) and not self._leaves_out(path, True):
                     pending.append(path)
             if (size := size + len(names) + 1) > MAX_FILES:
+                advice = "choose a smaller one, or name the bulk in its .gitignore and do not protect it"
                 raise TooLargeError(
                     f"the workspace {self._folder.root} holds over {MAX_FILES:,} files and folders: "
-                    "choose a smaller one, or name the bulk in its .gitignore and do not protect it"
+                    + (advice if self._live else "move out or delete what has been added")
                 )
             if names:
                 yield prefix, found.setdefault(prefix, names)

@@ -187,36 +187,41 @@ class Snapshots:
             files.update((path, now[path]) for path in unseen if path in now)
         return files
 
-    def now(self, like: State | None, also: Collection[str] = ()) -> State:
-        """The workspace as it is, with its content stored. The paths in `also` count whatever the rules say."""
+    def now(self, like: State | None, also: Collection[str] = (), bulk: Container[Entry] = ()) -> State:
+        """The workspace as it is, with its content stored.
+
+        The paths in `also` count whatever the rules say. Files that were taken for `bulk` before are so again.
+        """
         if like:
             scan = Scan(self._folder, like.ignores, {*like.files, *also} if also else like.files, keeping=True)
         else:
             scan = Scan(self._folder, keeping=True)
-        files = self._stored(scan.files(), whole=True)
+        files = self._stored(scan.files(), bulk, whole=True, first=like is None)
         uncopied = set(scan.uncopied).difference(files)
         outermost = sorted(path for path in uncopied if uncopied.isdisjoint(folders_above(path)))
         return State(files, scan.ignores, scan.empty, outermost)
 
-    def entries(self, paths: Collection[str]) -> Files:
+    def entries(self, paths: Collection[str], bulk: Container[Entry]) -> Files:
         """Those of these files that exist, as they are, with their content stored."""
-        return self._stored(by_folder(filter(self._folder.holds, paths)), whole=False) if paths else {}
+        return self._stored(by_folder(filter(self._folder.holds, paths)), bulk, whole=False) if paths else {}
 
     def entry(self, path: str) -> Entry | None:
         """The same for one file, without the cost of the cache."""
         if not self._folder.holds(path):
             return None
-        with self._folder.parent(path) as (parent, name):
-            return self._store(parent, name, _stamp(os.lstat(name, dir_fd=parent)), ())
+        above, slash, name = path.rpartition("/")
+        return self._read(above + slash, self._stamps(above + slash, [name]), (), MAX_COPIED_BYTES).get(path)
 
-    def _stored(self, listed: Iterable[tuple[str, list[str]]], *, whole: bool) -> Files:
+    def _stored(
+        self, listed: Iterable[tuple[str, list[str]]], bulk: Container[Entry], *, whole: bool, first: bool = False
+    ) -> Files:
         """Only files whose stamp has changed are read."""
         cache, started = self._repository.read_cache(), time.time_ns()
         folders: dict[str, list[str]] = {}
         for prefix, names in listed:
             folders[prefix] = sorted(folders[prefix] + names) if prefix in folders else names
         files: Files = {}
-        fresh, stale, total = {} if whole else dict(cache), [], 0
+        fresh, stale, sizes = {} if whole else dict(cache), [], []
         for prefix, names in folders.items():
             stamps = self._stamps(prefix, names)
             if (part := cache.get(prefix)) and part[0] == packed(stamps):
@@ -225,15 +230,22 @@ class Snapshots:
                 continue
             known, entries = unpacked(part)
             unread = {name: stamp for name, stamp in stamps.items() if known.get(name) != stamp}
-            total += sum(stamp[1] for stamp in unread.values() if stamp[1] <= MAX_COPIED_BYTES)
+            if bulk:
+                left = {name: entry for name in unread if (entry := _not_copied(unread[name])) in bulk}
+                entries.update((prefix + name, entry) for name, entry in left.items())
+                unread = {name: stamp for name, stamp in unread.items() if name not in left}
+            sizes += [stamp[1] for stamp in unread.values() if stamp[1] <= MAX_COPIED_BYTES]
             stale.append((prefix, stamps, known, entries, unread))
-        if total > MAX_TOTAL_BYTES:
-            raise TooLargeError(
-                f"a snapshot of {self._folder.root} would copy over {MAX_TOTAL_BYTES / 1e9:g} GB: "
-                "choose a smaller workspace, or name the bulk in its .gitignore and do not protect it"
-            )
+        largest = MAX_COPIED_BYTES
+        if sum(sizes) > MAX_TOTAL_BYTES:
+            if first:
+                raise TooLargeError(
+                    f"a snapshot of {self._folder.root} would copy over {MAX_TOTAL_BYTES / 1e9:g} GB: "
+                    "choose a smaller workspace, or name the bulk in its .gitignore and do not protect it"
+                )
+            largest = MAX_TOTAL_BYTES // len(sizes)  # To refuse now would leave a run that cannot even be undone.
         for prefix, stamps, known, entries, unread in stale:
-            entries |= self._read(prefix, unread, {sha for _, sha in entries.values()})
+            entries |= self._read(prefix, unread, {sha for _, sha in entries.values()}, largest)
             files.update(found := {prefix + name: entries[prefix + name] for name in stamps})
             trusted = {
                 name: stamp if is_settled(stamp[3], started) and found[prefix + name][0] != NOT_COPIED else ()
@@ -255,19 +267,20 @@ class Snapshots:
                     pass
         return stamps
 
-    def _read(self, prefix: str, stamps: Stamps, stored: Container[ObjectID]) -> Files:
+    def _read(self, prefix: str, stamps: Stamps, stored: Container[ObjectID], largest: int) -> Files:
+        files: Files = {}
         with ExitStack() as stack:
-            try:
+            parent = None
+            with suppress(OSError):
                 parent, _ = stack.enter_context(self._folder.parent(prefix))
-            except OSError:
-                return {prefix + name: _not_copied(stamp) for name, stamp in stamps.items()}
-            return {prefix + name: self._store(parent, name, stamp, stored) for name, stamp in stamps.items()}
-
-    def _store(self, parent: int, name: str, stamp: tuple[int, ...], stored: Container[ObjectID]) -> Entry:
-        mode, size = stamp[:2]
-        if size > MAX_COPIED_BYTES or (content := _content(parent, name, mode)) is None:
-            return _not_copied(stamp)
-        return stat.S_IFLNK if stat.S_ISLNK(mode) else mode, self._repository.add(content, stored)
+            for name, stamp in stamps.items():
+                mode, size = stamp[:2]
+                if parent is None or size > largest or (content := _content(parent, name, mode)) is None:
+                    files[prefix + name] = _not_copied(stamp)
+                else:
+                    mode = stat.S_IFLNK if stat.S_ISLNK(mode) else mode
+                    files[prefix + name] = mode, self._repository.add(content, stored)
+        return files
 
     def withheld(self, paths: list[str], old: Files, new: Files, earlier: Iterable[Edit] = ()) -> set[str]:
         """Of all the `paths` that differ, those that are hidden, or a copy of a file that is or `earlier` was."""

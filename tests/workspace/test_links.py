@@ -55,7 +55,7 @@ def linked(root):
 
 
 def kept():
-    return sorted(path.read_text() for path in home().glob("snapshots/*/links/*"))
+    return sorted(text for folder in home().glob("snapshots/*/links") for text in texts(folder).values())
 
 
 def pursued(root, *steps, checks=(), **options):
@@ -133,6 +133,17 @@ def test_a_run_that_rests_holds_only_what_it_took_away_until_it_is_deleted(root)
     assert kept() == []
 
 
+def test_a_run_does_not_pile_up_the_versions_of_a_file(root):
+    def look():
+        return str([text for text in kept() if "version" in text])
+
+    steps = [shell(f"rm a.db data/1; printf version{number} | tee a.db > data/1") for number in range(3)]
+    agent, run = pursued(root, *steps, ToolCall("look", {}), tools=[look])
+
+    assert agent.goals.evidence(run.id)["observations"][-1]["result"] == "['version2', 'version2']"
+    assert agent.goals.restore(run.id).skipped == () and texts(root)["a.db"] == BULK["a.db"]
+
+
 def test_one_run_s_end_leaves_another_its_links(root):
     def other():
         agent, run = pursued(root, shell("true"))
@@ -198,6 +209,15 @@ def test_a_protected_file_too_large_to_copy_is_put_back(root):
 
     assert run.status == "completed" and texts(root)["huge"] == BULK["huge"]
     assert [path.read_text()[:3] for path in home().glob("replaced/*/huge")] == ["now"]
+
+
+def test_a_run_may_make_more_than_a_snapshot_could_copy(root, monkeypatch):
+    monkeypatch.setattr(snapshots, "MAX_TOTAL_BYTES", 200)
+    before = contents(root)
+    agent, run = pursued(root, shell("for n in 1 2 3; do seq 30 > $n; done; echo small > 4"), shell("rm 1"))
+
+    assert run.status == "completed" and "+small" in judged(agent, run)["4"]
+    assert (agent.goals.restore(run.id).paths, contents(root)) == (("2", "3", "4"), before)
 
 
 def test_goalagent_s_home_may_lie_inside_the_bulk(root, monkeypatch):

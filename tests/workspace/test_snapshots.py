@@ -282,7 +282,7 @@ async def test_git_can_apply_the_diff(tmp_path, first, second):
     plant(root, {"a": (first, 0o644), "gone": (first, 0o644)})
     workspace = Workspace(root)
     start = await workspace.snapshot()
-    after = plant(root, {"a": (second, 0o644), "sub/new": (second, 0o644)})
+    after = plant(root, {"a": (second, 0o644), "sub/new one": (second, 0o644)})
     diff = await workspace.diff(start)
     await workspace.restore(start)
     git(root, "apply", stdin=diff.encode())
