@@ -6,6 +6,7 @@ never taken for a run's work, to be put back or restored. Each spell's pool star
 
 import asyncio
 import contextvars
+import math
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -39,6 +40,7 @@ class _Spell:
 
     def __init__(self) -> None:
         self.id, self.calls, self.over = f"mcp-{random_id()}", 0, asyncio.Event()
+        self.deadline = math.inf
         self.opened: asyncio.Future[tuple[Session, contextvars.Context]] = asyncio.Future()
 
 
@@ -116,6 +118,9 @@ class Spells:
                     call.cancel()
                     await finish(asyncio.gather(call, return_exceptions=True))
                 if not call.cancelled():
+                    # A call can see its child cut off before the spell has said that time is up.
+                    if call.exception() and time.monotonic() >= spell.deadline:
+                        raise self._out_of_time()
                     return call.result()
             run = spell.task.result()
             raise self._out_of_time() if run.status is Status.LIMITED else ToolError(f"{run.status}: {run.reason}")
@@ -131,8 +136,10 @@ class Spells:
     async def _pursue(self, spell: _Spell) -> Run:
         began, left = time.monotonic(), None if self._max_time is None else self._max_time - self._seconds
         try:
-            if left is not None and left <= 0:
-                raise self._out_of_time()
+            if left is not None:
+                spell.deadline = began + left
+                if left <= 0:
+                    raise self._out_of_time()
             await self._count_last_spell()
             run = await self._agent.apursue(
                 _CONDITION,
