@@ -133,10 +133,10 @@ class Session:
         run: Callable[[], Awaitable[T]],
         read: Callable[[T], tuple[str, bool]],
         *,
-        hearsay: bool = False,
+        hearsay: Callable[[str], bool] | None = None,
     ) -> T:
         """Run one of the agent's tools, and record it however it ends. `read` gives a result's text and whether it
-        is a failure. `hearsay` marks a result that is only another model's word.
+        is a failure. `hearsay` says whether a text is only another model's word.
 
         Raises `ToolError`, with the words for the model, if the tool is not granted.
         """
@@ -158,7 +158,7 @@ class Session:
             self._start(call)
             value = await run()
             result = Returned(0, *read(value))
-            if hearsay and not result.is_error:
+            if hearsay and not result.is_error and hearsay(result.content):
                 claim = clip(scrub(str(result.content)), MAX_RESULT_CHARS) or _NO_WORDS
                 result = structs.replace(result, proof="", claim=claim)
             return value
@@ -245,6 +245,10 @@ class Session:
     def stop(self, error: Exception) -> None:
         """End the stage with this error, whatever the agent's loop makes of it."""
         self._stop = self._stop or error
+
+    def await_resume(self, reason: str) -> None:
+        """End the stage with no answer. The goal is `waiting`, and a resume begins this attempt again."""
+        self._stop = self._stop or Park(reason, wait=Wait(signal_key="resume"))
 
     async def _stop_if_due(self) -> None:
         if await self._watch.has_stalled(self._idle_turns):

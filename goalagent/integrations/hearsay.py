@@ -3,7 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
-from typing import TypeVar, cast
+from typing import TypeAlias, TypeVar
 
 from goalagent.agent.session import Session
 from goalagent.base.values import Json, encode
@@ -16,16 +16,8 @@ _ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|[nrt])")
 _WORD = re.compile(r"\w+")
 
 
-class Listener:
-    """What models have said during one tool call. It is true once the tool's result is found to pass that on."""
-
-    def __init__(self, is_hearsay: bool) -> None:
-        self.heard: list[AssistantMessage] = []
-        self.is_hearsay = is_hearsay
-
-    def __bool__(self) -> bool:
-        return self.is_hearsay
-
+Listener: TypeAlias = list[AssistantMessage]
+"""What models have said during one tool call."""
 
 listeners: ContextVar[tuple[Listener, ...]] = ContextVar("goalagent_listeners", default=())
 """One for each tool call that this code runs inside."""
@@ -33,7 +25,7 @@ listeners: ContextVar[tuple[Listener, ...]] = ContextVar("goalagent_listeners", 
 
 def tell(listening: Iterable[Listener], message: AssistantMessage) -> None:
     for listener in listening:
-        listener.heard.append(message)
+        listener.append(message)
 
 
 async def run_tool(
@@ -46,17 +38,12 @@ async def run_tool(
     is_agent: bool = False,
 ) -> T:
     """`Session.run_tool`, where a result that passes on a model's words is recorded as a claim."""
-    listener = Listener(is_agent)
-
-    def weigh(value: T) -> tuple[str, bool]:
-        text, failed = read(value)
-        listener.is_hearsay = is_agent or _passes_on(text, listener.heard)
-        return text, failed
-
-    token = listeners.set((*listeners.get(), listener))
+    heard: Listener = []
+    token = listeners.set((*listeners.get(), heard))
     try:
-        # The session looks at `hearsay` after it has read the result.
-        return await session.run_tool(name, arguments, run, weigh, hearsay=cast(bool, listener))
+        return await session.run_tool(
+            name, arguments, run, read, hearsay=lambda text: is_agent or _passes_on(text, heard)
+        )
     finally:
         listeners.reset(token)
 

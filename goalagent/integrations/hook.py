@@ -35,7 +35,6 @@ from goalagent.store.sqlite import MEMORY
 _STOPS = ("Stop", "SubagentStop")
 _PROMPT = "UserPromptSubmit"
 _END = "SessionEnd"
-_WAITING = "waiting for the coding agent's next stop"
 _FEEDBACK_CHARS = 6000  # Hosts cut a hook's output at about 10,000 characters.
 _QUICK_RETRY = Retry(4)
 
@@ -119,7 +118,7 @@ class StopHook:
             )
         if run is None or self._starts_again(run, heard):
             run = await self._begin(run, _Start(heard))
-        elif run.status is Status.INTERRUPTED:
+        elif run.status in (Status.WAITING, Status.INTERRUPTED):
             run = await self._agent.aresume(self._id)
         return self._reply(run)
 
@@ -133,7 +132,7 @@ class StopHook:
     def _starts_again(self, run: Run, heard: int | str | None) -> bool:
         """While the hook is blocking, the flag and the transcript must agree: either alone could loop for ever."""
         continuing, spoke = self._event.stop_hook_active, heard != self._start.heard and not self._start.at_prompt
-        if _is_waiting(run):
+        if run.status is Status.WAITING:
             unknown = heard is None and continuing is False and not self._start.at_prompt
             return not continuing and (spoke or unknown)
         return run.status is Status.COMPLETED or not continuing or spoke
@@ -163,7 +162,8 @@ class StopHook:
     async def attempt(self, session: Session) -> str:
         """The host's agent has made this attempt already. The next one is for another process to report."""
         if self._result or self._event.hook_event_name == _PROMPT:
-            raise GoalAgentError(_WAITING)
+            session.await_resume("waiting for the coding agent's next stop")
+            return ""
         # The transcript stays the host's. To notice a stall, it is enough to know whether any call in it is new.
         calls = {repr((each["tool"], each["arguments"], each["result"])) for each in self._evidence()["observations"]}
         digest = _digest(ascii(sorted(calls))) if self._transcript else random_id()
@@ -187,7 +187,7 @@ class StopHook:
         last = run.verdicts[-1].reason if run.verdicts else ""
         if run.status is Status.COMPLETED:
             return notice(f'proven: "{goal}": {last.removesuffix(".")}.{self._caveat}')
-        if _is_waiting(run) and self._result:
+        if run.status is Status.WAITING and self._result:
             stated = prompt("goal", condition=clip(self._condition, 2000))
             reason = prompt(
                 "hook_block",
@@ -211,10 +211,6 @@ class StopHook:
 
 def _digest(text: str) -> str:
     return blake2b(text.encode(), digest_size=8).hexdigest()
-
-
-def _is_waiting(run: Run) -> bool:
-    return run.status is Status.INTERRUPTED and _WAITING in run.reason
 
 
 def notice(text: str) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from goalagent.base.text import as_reason
 from goalagent.continuation import tables
 from goalagent.continuation.moves import Moves
-from goalagent.continuation.records import IN_STAGE, TERMINAL, Block, Execution, Phase, Status
+from goalagent.continuation.records import IN_STAGE, TERMINAL, Activation, Block, Execution, Phase, Status
 from goalagent.continuation.transitions import TRANSITIONS
 from goalagent.store.transaction import Tx
 
@@ -16,6 +16,11 @@ def is_active(execution: Execution) -> bool:
     if execution.status is Status.WAITING:
         return bool(execution.wait and execution.wait.not_before)
     return execution.status is Status.READY or execution.status in IN_STAGE
+
+
+def awaits_resume(execution: Execution) -> bool:
+    """Whether its outside worker has left it for another process to go on with."""
+    return execution.status is Status.WAITING and bool(execution.wait and execution.wait.signal_key)
 
 
 def is_under_way(tx: Tx, id: str) -> bool | None:
@@ -34,6 +39,8 @@ def wake_all(moves: Moves, root: Execution) -> None:
 
 
 def wake(moves: Moves, goal: Execution) -> Execution:
+    if awaits_resume(goal):
+        return moves.wake(goal, Activation("signal", moves.now))
     if goal.status is Status.INTERRUPTED:
         return moves.apply(goal, "retry_work" if goal.phase is Phase.WORK else "retry_decision", reason="")
     if goal.status is Status.LIMITED:
@@ -47,7 +54,7 @@ def settle(moves: Moves, root: Execution) -> list[Execution]:
     goals = tables.tree(moves.tx, root.id, open_only=True)
     if active := [goal for goal in goals if is_active(goal)]:
         return active
-    if root.status is not Status.WAITING:
+    if root.status is not Status.WAITING or awaits_resume(root):
         return []
     limited = [goal for goal in goals if goal.status is Status.LIMITED]
     if crowded_out := [goal for goal in limited if goal.passing]:

@@ -14,7 +14,7 @@ from goalagent.continuation.records import IN_STAGE, RUNNER_STOPPED, TERMINAL, E
 from goalagent.goal.verdicts import Criterion
 from goalagent.orchestration import accounts, spawns
 from goalagent.orchestration.ledger import Pool, pool_of
-from goalagent.runtime import runs
+from goalagent.runtime import resting, runs
 from goalagent.runtime.runs import RunRow
 from goalagent.store.transaction import Tx
 
@@ -126,7 +126,7 @@ class Run:
 
 def _shown_state(goal: Execution, abandoned: bool) -> tuple[Status, str]:
     """Reading changes nothing, so a goal whose runner has died is only shown as interrupted."""
-    if abandoned and goal.status in _UNDER_WAY:
+    if abandoned and goal.status in _UNDER_WAY and not resting.awaits_resume(goal):
         return Status.INTERRUPTED, RUNNER_STOPPED
     if goal.status is Status.PAUSED:
         return goal.status, "paused on request"

@@ -71,6 +71,13 @@ def test_a_failing_check_sends_the_agent_back_until_it_passes(talk):
     assert talk.blocked
 
 
+@pytest.mark.parametrize("event", ["Stop", "UserPromptSubmit"])
+def test_it_is_listed_as_waiting_while_the_agent_works(talk, event):
+    talk.stop(*CHECKED, hook_event_name=event)
+    (goal,) = json.loads(CliRunner().invoke(main, ["list", "--json"]).stdout)["goals"]
+    assert (goal["status"], goal["reason"]) == ("waiting", "waiting for the coding agent's next stop")
+
+
 @pytest.mark.parametrize("kind", [Claude, Codex])
 def test_only_a_tool_result_is_proof(tmp_path, judge, kind):
     talk = Conversation(tmp_path, kind)
