@@ -162,8 +162,9 @@ class RunOptions:
             raise InvalidValueError("give --task or --task-file, not both")
         source = STDIN if self.task == STDIN else self.task_file
         task = self.task if source is None else read_text(source)
-        if source is not None and not (task or "").strip():
-            raise InvalidValueError(f"the task in {'standard input' if source == STDIN else source} is blank")
+        if task is not None and not task.strip():  # As an unset shell variable leaves it.
+            where = {None: "--task", STDIN: "standard input"}.get(source, source)
+            raise InvalidValueError(f"the task in {where} is blank")
         schema = None if self.output_schema is None else read_schema(self.output_schema)
         return replace(self, task=task, schema=schema)
 

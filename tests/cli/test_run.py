@@ -198,6 +198,7 @@ def test_files_give_the_same_run_however_they_were_saved(cli, server, folder, sa
         (["--condition-file", "/dev/zero"], "limit"),
         (["-", "--task", "-"], "standard input"),
         (["x", "--task", "-"], "blank"),
+        (["x", "--task", ""], "--task is blank"),
         (["x", "--model", "gpt"], "unknown model"),
         (["x", "--model", "anthropic:claude"], "ANTHROPIC_API_KEY"),
         (["x", "--judge", "none"], "--check"),

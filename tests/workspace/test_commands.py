@@ -215,3 +215,10 @@ async def test_a_workspace_that_has_gone_is_named(tmp_path):
     shutil.rmtree(Path(workspace.root))
     with pytest.raises(InvalidValueError, match="work does not exist"):
         await run(workspace, "true")
+
+
+async def test_a_link_that_leads_nowhere_stops_no_command(workspace):
+    for name, target in {"loop": "loop", "through": "/dev/null/x", "dangling": "nothing"}.items():
+        os.symlink(target, os.path.join(workspace.root, name))
+
+    assert (await workspace.run("true", timeout_seconds=30)).exit_code == 0
