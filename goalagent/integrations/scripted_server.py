@@ -136,6 +136,7 @@ def _request(body: Json) -> Request:
             messages.append(message)
     system = [item["content"] for item in items if item.get("role") in ("system", "developer")]
     tools = [tool.get("function", tool) for tool in body.get("tools") or ()]
+    wanted = body.get("text") or body.get("output_config") or body.get("response_format") or {}
     return Request(
         messages,
         "".join(map(_text, [body.get("system"), body.get("instructions"), *system])),
@@ -144,6 +145,7 @@ def _request(body: Json) -> Request:
             for t in tools
         ),
         next((body[name] for name in _CAPS if body.get(name)), 128_000),
+        (wanted.get("format") or wanted.get("json_schema") or {}).get("schema"),
     )
 
 
