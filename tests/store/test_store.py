@@ -187,6 +187,13 @@ def test_a_mistyped_url_is_not_taken_for_a_file(location, tmp_path, monkeypatch)
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_home_that_cannot_be_a_folder_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("GOALAGENT_HOME", str(tmp_path / "file"))
+    with pytest.raises(StoreError, match="set GOALAGENT_HOME"):
+        Store()
+
+
 def test_the_default_is_the_variable_or_else_the_data_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("GOALAGENT_HOME", str(tmp_path))
     assert Store().name == str(tmp_path / "goals.db")
