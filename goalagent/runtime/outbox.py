@@ -1,6 +1,7 @@
 """Handing events to a consumer, who can neither stall nor fail the run."""
 
 import asyncio
+import contextvars
 import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -47,6 +48,7 @@ class Outbox:
         self._events: deque[Event] = deque(maxlen=MAX_BACKLOG)
         self._task: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
+        self._context = contextvars.copy_context()
         self._failed = False
 
     def emit(self, event: Event) -> None:
@@ -58,7 +60,7 @@ class Outbox:
 
     def _start(self) -> None:
         if self._task is None:
-            self._task = self._loop.create_task(self._deliver())
+            self._task = self._loop.create_task(self._deliver(), context=self._context.copy())
             _delivering.add(self._task)
             self._task.add_done_callback(_delivering.discard)
 

@@ -1,6 +1,7 @@
 """What code inside a transaction sees, and what a database must provide."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
@@ -34,12 +35,16 @@ class Tx:
         """Lock the name that `query` selects, if there is one."""
 
     def after_commit(self, callback: Callable[[], object]) -> None:
-        """Call this on the event loop once the work is durable, before its caller goes on."""
+        """Call this on the event loop once the work is durable, before its caller goes on and in its context."""
         self.callbacks.append(callback)
 
 
 class Commit(asyncio.Future[Any]):
     """The outcome of a write. A caller that is cancelled still waits for it, and so never leaves one in doubt."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop=loop)
+        self._writers_context = contextvars.copy_context()  # A group is resolved in that of its first member.
 
     def cancel(self, msg: Any = None) -> bool:
         return False
@@ -63,7 +68,7 @@ class Commit(asyncio.Future[Any]):
         self.set_result(outcome)
         for callback in tx.callbacks:
             try:
-                callback()
+                self._writers_context.run(callback)
             except Exception as error:
                 self.get_loop().call_exception_handler({"message": "after_commit failed", "exception": error})
 

@@ -3,6 +3,7 @@ import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from contextvars import ContextVar
 
 import pytest
 
@@ -54,6 +55,17 @@ async def test_after_commit_runs_before_the_caller_and_only_for_work_that_stands
         await store.write(noting("undone", True))
     await store.write(noting("kept", False))
     assert called == ["kept"]
+
+
+async def test_after_commit_runs_in_the_context_of_its_own_writer(store):
+    writer, seen = ContextVar("writer"), {}
+
+    async def write(name):
+        writer.set(name)
+        await store.write(lambda tx: tx.after_commit(lambda: seen.update({name: writer.get()})))
+
+    await asyncio.gather(*map(write, "abc"))
+    assert seen == {"a": "a", "b": "b", "c": "c"}
 
 
 async def test_work_that_raises_stop_iteration_still_answers(store):
