@@ -47,6 +47,7 @@ class Loop:
                 return stalled_work(job)
             if self._turns_left == 0:
                 return out_of_turns(job)
+            job.request.stage.go_on()
             try:
                 reply = await self._ask()
             except BaseException:

@@ -24,7 +24,7 @@ from goalagent.base.text import clip, scrub
 from goalagent.base.usage import Usage
 from goalagent.base.values import Json, encode, json_copy
 from goalagent.continuation.handlers import Park
-from goalagent.continuation.records import Wait, WorkResult
+from goalagent.continuation.records import STOPPED_MIDWAY, Wait, WorkResult
 from goalagent.models.messages import AssistantMessage, ToolCall, ToolSpec, UserMessage
 from goalagent.models.model import Profile
 from goalagent.models.replies import parse_arguments
@@ -219,6 +219,9 @@ class Session:
                 self._stop = self._stop or error
 
     def _go_on(self) -> None:
+        if self._stop is None and self._job.request.stage.stopping:  # A tool may have absorbed the cancellation.
+            self._stop = WorkStopped(STOPPED_MIDWAY)
+            self._stop.passing = True
         if self._stop:
             raise WorkStopped("the goal's work has stopped")
 

@@ -180,6 +180,7 @@ class Turn:
         return True
 
     async def _run_group(self, group: list[_Call]) -> None:
+        self._job.request.stage.go_on()
         if self._talk.resting:
             self._journal.add(Resting(False))
         await self._job.save()
@@ -231,12 +232,17 @@ class Turn:
         notes: dict[str, str] = {}
         context = self._context(call, notes)
         self._announce(call)
+        task = asyncio.current_task()
+        assert task is not None
+        cancellations = task.cancelling()
         try:
             text, failed = await call.tool.run(call.arguments, context), False
         except (LeaseLostError, LimitReachedError):
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if (task := asyncio.current_task()) and task.cancelling():
+            # A TaskGroup with a failed member leaves a cancellation counted, so the count alone does not tell.
+            stopped = isinstance(error, asyncio.CancelledError) or self._job.request.stage.stopping
+            if stopped and task.cancelling() > cancellations:
                 raise asyncio.CancelledError from error
             text, failed = str(error) if isinstance(error, ToolError) else describe(error), True
         kept = {scrub(str(key)): scrub(str(value)) for key, value in notes.items()}
@@ -246,6 +252,7 @@ class Turn:
     async def _delegate(self, calls: list[_Call]) -> Park | None:
         if not calls:
             return None
+        self._job.request.stage.go_on()
         await self._job.save()
         if not self._talk.resting:
             for call in calls:

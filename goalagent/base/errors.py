@@ -104,4 +104,6 @@ def describe(error: BaseException) -> str:
     """Say what went wrong. Our own messages stand alone; any other needs its class to make sense."""
     if isinstance(error, GoalAgentError):
         return str(error)
+    if isinstance(error, BaseExceptionGroup):  # Its own text gives only the number of its members.
+        return "; ".join(dict.fromkeys(map(describe, error.exceptions)))
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -77,9 +77,6 @@ class Advancer:
         return stage.execution, checkpoint
 
     async def _run(self, stage: Stage, handlers: Handlers, checkpoint: Json) -> tuple[Execution, object]:
-        caller = asyncio.current_task()
-        assert caller is not None
-        cancellations = caller.cancelling()
         working = stage.execution.phase is Phase.WORK
         handler, check = (
             (_work(stage, handlers, checkpoint), checked_work)
@@ -101,7 +98,7 @@ class Advancer:
             if timer:
                 timer.cancel()
         ended = await self._store.write(partial(self._end, stage, outcome, _usage_of(answer)))
-        if caller.cancelling() > cancellations:
+        if stage.caller_cancelled:
             raise outcome if isinstance(outcome, asyncio.CancelledError) else asyncio.CancelledError()
         if ended is None:
             raise stage.lost()

@@ -47,6 +47,23 @@ class Stage:
         self.last_words: list[Callable[[Tx], None]] = []
         """Run inside the transaction that ends the stage, if it still holds the lease."""
         self._task: asyncio.Future[Any] | None = None
+        caller = asyncio.current_task()
+        assert caller is not None
+        self._caller, self._cancellations = caller, caller.cancelling()
+
+    @property
+    def stopping(self) -> bool:
+        """The handler's own task cannot tell: a user's code may absorb a cancellation, or leave one counted."""
+        return self.stopped or self.caller_cancelled
+
+    @property
+    def caller_cancelled(self) -> bool:
+        return self._caller.cancelling() > self._cancellations
+
+    def go_on(self) -> None:
+        """Raise again a cancellation that something has absorbed."""
+        if self.stopping:
+            raise asyncio.CancelledError
 
     async def run(self, handler: Callable[[], Awaitable[T]]) -> T:
         """Run the handler as a task of its own, which `stop` cancels."""

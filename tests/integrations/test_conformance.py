@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 
@@ -313,3 +315,27 @@ def test_one_tree_mixes_every_framework_under_one_ceiling(serve):
     assert run.usage.tokens == model.tokens
     assert len(model.requests) == 2 + 4 * len(STACKS)
     assert_at_rest(run)
+
+
+def test_a_tool_that_absorbs_a_pause_buys_no_more_turns(serve, stack):
+    started, paused = threading.Event(), threading.Event()
+
+    async def wait() -> str:
+        """Wait."""
+        started.set()
+        with suppress(BaseException):
+            await asyncio.to_thread(paused.wait, 30)
+        return "gave up"
+
+    @wraps(wait)
+    def blocking():
+        return asyncio.run(wait())
+
+    model = serve({"G": [ToolCall("wait"), "done"]})
+    agent = Agent(worker=STACKS[stack]([blocking if stack.endswith("sync") else wait]), evaluator=accept)
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(agent.pursue, "G", id="g")
+        assert started.wait(30)
+        agent.goals.pause("g")
+        paused.set()
+        assert (run.result().status, len(model.requests)) == ("paused", 1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from contextlib import suppress
 
 import pytest
 
@@ -317,3 +318,54 @@ async def test_a_paused_run_goes_on_where_it_stood(store):
     run = await agent.aresume("g")
     assert (run.status, run.attempts, run.turns) == ("completed", 1, 2)
     assert_at_rest(run)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("same_turn", [False, True])
+@pytest.mark.parametrize(("how", "status"), [("acancel", "cancelled"), ("apause", "paused"), ("task", "interrupted")])
+async def test_a_tool_that_absorbs_the_cancellation_does_not_keep_the_run_going(how, status, same_turn):
+    looking, paid = asyncio.Event(), []
+
+    @tool(repeatable=True, exclusive=True)
+    async def look() -> str:
+        looking.set()
+        with suppress(BaseException):
+            await asyncio.Event().wait()
+        return "the lookup failed"
+
+    @tool
+    async def pay() -> None:
+        paid.append(True)
+
+    calls = [ToolCall("look"), ToolCall("pay")]
+    model = ScriptedModel([*([calls] if same_turn else calls), "done"])
+    agent = Agent(model, tools=[look, pay], evaluator=accept)
+    task = asyncio.create_task(agent.apursue("G", id="g"))
+    await looking.wait()
+    task.cancel() if how == "task" else await getattr(agent.goals, how)("g")
+    await asyncio.wait([task])
+    assert ((await agent.goals.aget("g")).status, paid, len(model.requests)) == (status, [], 1)
+    if status != "cancelled":
+        assert ((await agent.aresume("g")).status, paid) == ("completed", [True])
+
+
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_a_failure_in_a_tools_task_group_is_a_failed_call_and_no_stop(repeatable):
+    async def get():
+        await asyncio.sleep(0)
+        raise ValueError("404")
+
+    @tool(repeatable=repeatable)
+    async def fetch() -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(get())
+
+    @tool(repeatable=True)
+    async def find() -> None:
+        raise ToolError("no such order")
+
+    model = ScriptedModel([ToolCall("fetch"), ToolCall("find"), "done"])
+    assert Agent(model, tools=[fetch, find], evaluator=accept).pursue("G").status == "completed"
+    fetched, found = results(model.requests[-1])
+    assert fetched.is_error and "404" in fetched.content
+    assert found.content == "no such order"
