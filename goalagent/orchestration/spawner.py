@@ -173,7 +173,8 @@ class Spawner:
         if profile:
             grant = grant.narrow(profile.actions)
         withheld = tuple(sorted(name for name in asked or () if not grant.allows(name)))
-        limits, grant = like or (profile.limits if profile else _DEFAULT_LIMITS, grant)
+        agent = goal.agent or (lineage.agent if lineage else None)
+        limits, grant = like or (self.agents[agent].limits if agent in self.agents else _DEFAULT_LIMITS, grant)
         worker, controller = profile and profile.worker, profile and profile.controller
         moves.create(
             id,
@@ -186,7 +187,7 @@ class Spawner:
             grant,
             parent=parent,
         )
-        spawn = Spawn(id, goal, goal.agent or (lineage.agent if lineage else None), withheld)
+        spawn = Spawn(id, goal, agent, withheld)
         spawns.add(tx, parent.id, spawn)
         if spender:
             accounts.open_share(tx, id, spender, cap, *self._reservation(cap))

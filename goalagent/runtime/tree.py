@@ -13,7 +13,7 @@ from goalagent.agent.entries import Entry
 from goalagent.agent.events import Emit, GoalChanged, Notice
 from goalagent.agent.turn import pending_calls
 from goalagent.base.clock import Clock
-from goalagent.base.errors import ConflictError, LeaseLostError, NotFoundError, StateError
+from goalagent.base.errors import ConflictError, GoalAgentError, LeaseLostError, NotFoundError, StateError
 from goalagent.base.schemas import Shape
 from goalagent.continuation.handlers import Decision, DecisionRequest, Handlers, Park, WorkRequest
 from goalagent.continuation.moves import Moves
@@ -116,14 +116,17 @@ class Tree(Host):
                 self._pursuits.pop(execution.id, None)  # It may hold entries that were never stored.
                 raise
 
-    def look(self, tx: Tx, execution: Execution) -> tuple[Pursuit, list[Entry]] | None:
-        """The goal's pursuit, and the first of the entries that it lacks."""
+    def look(self, tx: Tx, execution: Execution) -> tuple[Pursuit, list[Entry]] | GoalAgentError | None:
+        """The goal's pursuit, and the first of the entries that it lacks. An error is for the stage to record."""
         if self._fans_out(execution.id):
             return None
         pursuit = self._pursuits.get(execution.id)
-        if pursuit is None or pursuit.journal.unsaved:
-            pursuit = Pursuit(self, execution, tx)
-        return pursuit, journal.read(tx, execution.id, pursuit.journal.talk.length, _QUICK_READ_ENTRIES)
+        try:
+            if pursuit is None or pursuit.journal.unsaved:
+                pursuit = Pursuit(self, execution, tx)
+            return pursuit, journal.read(tx, execution.id, pursuit.journal.talk.length, _QUICK_READ_ENTRIES)
+        except GoalAgentError as error:
+            return error
 
     def follow(self, moves: Moves, execution: Execution, outcome: object) -> Execution:
         ends = execution.parent_id and self._ends_the_child(execution, outcome)
@@ -155,6 +158,8 @@ class Tree(Host):
             self._awaited.pop(child_id, None)
 
     async def _pursuit(self, stage: Stage) -> Pursuit:
+        if isinstance(stage.found, GoalAgentError):
+            raise stage.found
         pursuit: Pursuit = stage.found[0]
         entries, id, talk = stage.found[1], pursuit.id, pursuit.journal.talk
         self._pursuits.pop(id, None)  # If the stage stops, a thread may still be adding to it.

@@ -360,3 +360,26 @@ def test_children_that_only_answered_leave_the_parent_proven_from_its_answer_alo
     run = Agent(model, evaluator=ScriptedModel(verdicts)).pursue("root")
 
     assert [each.outcome for each in run.verdicts] == ["continue", "complete"] and "answer alone" in run.reason
+
+
+def test_a_named_agent_cannot_escape_its_limits_by_delegating():
+    def for_ever(request):
+        return ToolCall("echo", {"text": str(turns(request))})
+
+    model = Team(
+        {"G": [delegate("outer", agent="cheap"), "done"], "outer": [delegate("inner"), "done"], "inner": for_ever}
+    )
+    run = Agent(model, tools=[echo], agents={"cheap": NamedAgent(max_turns=3)}, evaluator=accept).pursue("G")
+    (inner,) = run.children[0].children
+    assert (inner.agent, inner.status, inner.turns) == ("cheap", "failed", 3)
+
+
+def test_a_child_whose_named_agent_is_gone_rests_with_that_reason(store):
+    model = Team({"G": [delegate("part", agent="clerk"), "done"], "part": [ToolCall("echo", {"text": "a"}), "done"]})
+
+    def agent(name):
+        return Agent(model, tools=[echo], approve=["echo"], agents={name: NamedAgent()}, evaluator=accept, store=store)
+
+    run = agent("cashier").resume(agent("clerk").pursue("G").id, approve=True)
+    assert run.status == run.children[0].status == "interrupted" and "clerk" in run.reason
+    assert agent("clerk").resume(run.id).status == "completed"
