@@ -32,8 +32,17 @@ from goalagent.base.values import Json, encode
 from goalagent.goal.check_results import CheckResult
 from goalagent.goal.evidence import USER_MESSAGE, Observation
 from goalagent.models.messages import AssistantMessage, Message, Stop, ToolCall, ToolResult, UserMessage, byte_size
+from goalagent.orchestration.spawner import DELEGATE
 
 MAX_SHOWN_CHARS = 50_000
+
+
+def _observation(call: ToolCall, result: Returned) -> Observation:
+    recorded = result.content if result.proof is None else result.proof
+    observation = Observation(tool=call.name, arguments=call.arguments, result=recorded, is_error=result.is_error)
+    if result.claim:
+        observation["claim"] = result.claim
+    return observation
 
 
 class Conversation:
@@ -180,13 +189,8 @@ class Conversation:
             result = self.results[index]
             shown = clip(result.content, self.shown_chars)
             self.evidence_bytes += self._append(ToolResult(call.id, call.name, shown, result.is_error))
-            recorded = result.content if result.proof is None else result.proof
-            observation = Observation(
-                tool=call.name, arguments=call.arguments, result=recorded, is_error=result.is_error
-            )
-            if result.claim:
-                observation["claim"] = result.claim
-            self.observations.append(observation)
+            self.observations.append(observation := _observation(call, result))
+            recorded = observation["result"]
             # A child's words and spend differ every time, so its proof is what tells one result from another.
             if (digest := hash((call.name, encode(call.arguments), recorded, result.is_error))) not in self._seen:
                 self._seen.add(digest)
@@ -214,10 +218,18 @@ class Conversation:
         self.length, self.last_words, self.progressed = length, "", False
         self._seen.clear()
 
+    @property
+    def unfinished_turn(self) -> list[Observation]:
+        """The calls that have their results while others of their turn have none."""
+        return [_observation(self.calls[index], result) for index, result in sorted(self.results.items())]
+
     def bequest(self) -> Inherited:
-        """The conversation as the model last had it, for a later goal. Calls with no result are left out."""
+        """The conversation as the model last had it, for a later goal. This first closes an unfinished turn."""
+        for index in [index for index in range(len(self.calls)) if index not in self.results]:
+            unstarted = self.resting and self.calls[index].name != DELEGATE
+            self._returned(Returned(index, prompt("not_made" if unstarted else "outcome_unknown"), True))
         entries: list[Told | Said | Returned | Kept] = [*map(Kept, self.kept)]
-        messages = self.messages[:-1] if self.calls else self.messages
+        messages = self.messages
         # The latest observations of tools are those of the results that compaction has kept.
         count = sum(isinstance(message, ToolResult) for message in messages)
         of_tools = [each for each in self.observations if each["tool"] != USER_MESSAGE]

@@ -68,9 +68,9 @@ def command(
             if goals.settings(run.id).detached:  # The workers have the agent's code and its keys.
                 if model or judge or price:
                     raise click.UsageError(f"{run.id} runs on workers, and keeps its models and prices")
-                run_sync(cluster.hand_back(goals.store, run.id, Resumption.of(**answers, **limits)))
+                run_sync(cluster.hand_back(goals.store, run.id, Resumption.of(under=id, **answers, **limits)))
                 return goals.get(run.id)
             with reopen_agent(goals, run.id, model, judge, price) as agent:
-                return watcher.see_through(agent, partial(agent.resume, run.id, **answers, **limits))
+                return watcher.see_through(agent, partial(agent.resume, id, **answers, **limits))
 
         context.exit(watcher.report(go_on))

@@ -239,6 +239,9 @@ class Agent:
     async def _repeat(self, row: runs.RunRow, code: Code, on_event: OnEvent, options: GoalOptions) -> Run:
         """Go on with a run that was interrupted, or whose limit this request raises. Any other is returned as it is."""
         run = await self.runtime.read(row.id, code)
+        root, since = await self.store.read(lambda tx: (tables.load(tx, row.id), runs.load(tx, row.id)))
+        if (since.holder, since.elapsed) != (row.holder, row.elapsed):  # Another request took it up meanwhile.
+            raise AlreadyRunningError(root)
         higher = _higher_limits(run, options)
         if run.status is not Status.INTERRUPTED and run.limit not in higher:
             return await report_finished(run, on_event) if on_event else run
@@ -281,7 +284,8 @@ class Agent:
         """Go on with a run, and its whole tree, from the last recorded step. One that has ended is returned as it is.
 
         `message` answers the agent's question, gives the reason for a denial, or is simply passed on. `approve` and
-        `deny` take calls from `run.pending`, their ids, or `True` for all. Limits are new totals, and can only rise.
+        `deny` take calls from `run.pending`, their ids, or `True` for all of the goal that `id` names.
+        Limits are new totals, and can only rise.
         In a new process, give any function `checks` again, and `output_type` to get that type back.
         A run that was submitted goes back to the workers, and this returns at once.
 
@@ -290,9 +294,8 @@ class Agent:
         keep_environment_secrets()
         id = id.id if isinstance(id, Run) else id
         limits = {"max_tokens": max_tokens, "max_cost": max_cost, "max_time": max_time}
-        resumption = Resumption.of(
-            message, approve, deny, max_attempts=max_attempts, max_turns=max_turns, agent=self.settings, **limits
-        )
+        limits |= {"max_attempts": max_attempts, "max_turns": max_turns}
+        resumption = Resumption.of(message, approve, deny, agent=self.settings, under=id, **limits)
         root = await self.store.read(lambda tx: tables.load(tx, tables.load(tx, id).root_id))
         settings, known = await self.goals.asettings(id), self._code.get(root.id, Code())
         if root.status.terminal:

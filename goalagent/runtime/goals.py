@@ -58,6 +58,7 @@ class Goals:
             run = read_run(tx, id)
             talk = journal.replay(tx, id)
             evidence = evidence_of(talk, run.task, run.condition, [])
+            evidence["observations"] += talk.unfinished_turn
             if talk.examined.changes:
                 evidence["changes"] = [*talk.examined.changes]
             if talk.examined.checks:

@@ -67,6 +67,7 @@ class NewRun:
 class Resumption:
     """What a person brings to a resting run. `approve` and `deny` hold ids of pending calls, or are true for all.
 
+    "All" is those of the goal `under` and its descendants, or without one the whole tree's.
     `agent` is the settings of the agent that resumes it.
     """
 
@@ -79,6 +80,7 @@ class Resumption:
     max_turns: int | None = None
     max_time: float | None = None
     agent: Settings | None = None
+    under: str | None = None
 
     @classmethod
     def of(cls, message: str | None, approve: Any, deny: Any, **rest: Any) -> "Resumption":
@@ -123,11 +125,13 @@ class Resumption:
         named = {id for ids in (self.approve, self.deny) if not isinstance(ids, bool) for id in ids}
         if unknown := named - waiting.keys():
             raise InvalidValueError(f"no pending call of {root.id} has the id {', '.join(sorted(unknown))}")
-        if not waiting and (self.approve is True or self.deny is True):
-            raise InvalidValueError(f"no call of {root.id} is waiting for approval")
-        approved, denied = (
-            waiting.keys() - named if ids is True else set(ids or ()) for ids in (self.approve, self.deny)
-        )
+        top, every = self.under or root.id, set(waiting)
+        if top != root.id:
+            subtree = {goal.id for goal in tables.subtree(moves.tx, moves.load(top))}
+            every = {id for id, goal_id in waiting.items() if goal_id in subtree}
+        if not every and (self.approve is True or self.deny is True):
+            raise InvalidValueError(f"no call of {top} is waiting for approval")
+        approved, denied = (every - named if ids is True else set(ids or ()) for ids in (self.approve, self.deny))
         if approved & denied:
             raise InvalidValueError("a call cannot be both approved and denied")
         for id in sorted(approved | denied):

@@ -1,6 +1,7 @@
 """One agent inside a service: approvals, context, conversations, events and retried requests."""
 
 import asyncio
+import contextvars
 import gc
 import threading
 from collections import Counter
@@ -27,7 +28,7 @@ from goalagent import (
     Workspace,
     tool,
 )
-from tests.support import Team, accept, delegate, echo, goal_of, results, text_of, turns, verdict
+from tests.support import Team, accept, assert_paired, delegate, echo, goal_of, results, text_of, turns, verdict
 
 
 @pytest.fixture
@@ -467,3 +468,87 @@ def test_a_retried_request_can_lift_the_default_hour_of_waiting(clock):
     assert agent.pursue("deployed", id="g", checks=[deployed]).limit == "max_time"
 
     assert agent.pursue("deployed", id="g", checks=[deployed], max_time=7200).status == "completed"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("in_thread", [False, True])
+async def test_events_reach_their_consumer_in_the_context_of_its_own_request(store, in_thread):
+    user, heard = contextvars.ContextVar("user"), []
+    agent = Agent(Team({}, [ToolCall("echo", {"text": "a"}), "done"]), tools=[echo], evaluator=accept, store=store)
+
+    async def request(name):
+        def note(event):
+            heard.append((name, user.get(None)))
+
+        async def anote(event):
+            note(event)
+
+        user.set(name)
+        await agent.apursue("G", on_event=note if in_thread else anote)
+
+    await asyncio.gather(*map(request, range(10)))
+    assert set(heard) == {(name, name) for name in range(10)}
+
+
+@pytest.fixture
+def payer(paid):
+    @tool
+    def pay(to: str) -> str:
+        """Pay someone."""
+        paid.append(to)
+        return f"paid {to}"
+
+    return pay
+
+
+@pytest.mark.parametrize("answer", ["approve", "deny"])
+def test_an_answer_for_all_of_one_childs_calls_is_no_answer_for_its_siblings(payer, paid, answer):
+    model = Team({name: [ToolCall("pay", {"to": name}), "done"] for name in "abc"})
+    agent = Agent(model, tools=[payer], approve=["pay"], evaluator=accept)
+    run = agent.map([*"abc"], "{item}")
+    run = agent.resume(run.children[1].id, **{answer: True})
+    assert [call.arguments["to"] for call in run.pending] == ["a", "c"]
+    assert paid == ["b"] * (answer == "approve")
+    with pytest.raises(InvalidValueError, match=f"no call of {run.children[1].id} is waiting"):
+        agent.resume(run.children[1].id, approve=True)
+
+
+def test_a_later_goal_and_the_evidence_know_what_ran_of_an_unfinished_turn(payer):
+    model = Team({"A": [[ToolCall("pay", {"to": "Zoë"}), ToolCall("ask_user", {"question": "A receipt?"})]]})
+    agent = Agent(model, tools=[payer], evaluator=accept)
+    first = agent.pursue("A")
+    assert [each["result"] for each in agent.goals.evidence(first.id)["observations"]] == ["paid Zoë"]
+    assert agent.pursue("B", after=first.id).status == "completed"
+    assert_paired(request := model.seen_by("B")[0])
+    payment, question = results(request)
+    assert (payment.content, payment.is_error, question.is_error) == ("paid Zoë", False, True)
+    assert "had no effect" in question.content
+
+
+@pytest.mark.anyio
+async def test_a_retried_request_waits_for_another_that_takes_the_run_up_just_before_it(store, monkeypatch):
+    asked, released = asyncio.Event(), asyncio.Event()
+
+    async def slow(request):
+        asked.set()
+        await released.wait()
+        return "done"
+
+    agent = Agent(ScriptedModel(slow), evaluator=accept, store=store)
+    first = asyncio.create_task(agent.apursue("G", id="g"))
+    await asked.wait()
+    first.cancel()
+    await asyncio.wait([first])
+    asked.clear()
+    read, others = store.read, []
+
+    async def overtaken(work, **options):
+        found = await read(work, **options)
+        if not others:
+            others.append(asyncio.create_task(agent.apursue("G", id="g")))
+            await asked.wait()
+            asyncio.get_running_loop().call_later(0.05, released.set)
+        return found
+
+    monkeypatch.setattr(store, "read", overtaken)
+    assert (await agent.apursue("G", id="g")).status == (await others[0]).status == "completed"
