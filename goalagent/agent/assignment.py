@@ -12,8 +12,7 @@ from goalagent.base.values import Json
 from goalagent.continuation.handlers import WorkRequest
 from goalagent.models.messages import ToolSpec
 from goalagent.models.model import Price
-from goalagent.orchestration.ledger import Amount
-from goalagent.orchestration.meter import Meter
+from goalagent.orchestration.meter import Meter, Spare
 from goalagent.workspace.workspace import Workspace
 
 
@@ -42,7 +41,7 @@ class Assignment:
     journal: Journal
     meter: Meter
     delegation: Delegation
-    verdict_room: Callable[[int], Amount]
+    verdict_room: Callable[[int], Spare]
     survey: Callable[[], Awaitable[str]]
     output: Shape | None = None
     context: Json = None

@@ -3,6 +3,8 @@
 import json
 from functools import partial
 
+import msgspec
+
 from goalagent.agent import compaction
 from goalagent.agent.assignment import Assignment
 from goalagent.agent.entries import Moved, Primed, Resting, Said, Told
@@ -171,7 +173,7 @@ def clean_calls(calls: tuple[ToolCall, ...], position: int) -> tuple[ToolCall, .
         except (TypeError, ValueError, OverflowError):
             text = encode(scrub(str(call.arguments)))
         id = call.id if call.id and call.id not in cleaned else f"call_{position}_{index}"
-        cleaned[id] = ToolCall(scrub(call.name), json.loads(scrub(text)), id)
+        cleaned[id] = ToolCall(scrub(call.name), msgspec.json.decode(scrub(text)), id)
     return tuple(cleaned.values())
 
 

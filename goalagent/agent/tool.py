@@ -72,6 +72,7 @@ class Tool:
         self.__doc__ = inspect.getdoc(function)
         parameters = _parameters(function, self.name)
         self._context_name = next((p.name for p in parameters if _is_context(p.annotation)), None)
+        self.takes_context = self._context_name is not None
         self._shape: Shape = (
             shape_of_parameters(self.name, [p for p in parameters if p.name != self._context_name])
             if schema is None

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections import ChainMap
-from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 from typing import Any
+
+import msgspec
 
 from goalagent.agent.assignment import Assignment
 from goalagent.agent.builtin import RUN_COMMAND
@@ -26,6 +27,7 @@ APPROVAL = "approval"
 QUESTION = "question"
 MAX_RESULT_CHARS = 1_000_000
 GRACE_SECONDS = 2
+_NO_CONTEXT = ToolContext()
 
 
 @cache
@@ -47,8 +49,7 @@ def is_always_held(job: Assignment, name: str) -> bool:
     return tool is not None and (tool.approval is True or name in job.approve)
 
 
-@dataclass(frozen=True, slots=True)
-class _Call:
+class _Call(msgspec.Struct, frozen=True):
     index: int
     tool: Tool
     arguments: dict[str, Any]
@@ -88,9 +89,10 @@ class Turn:
         ]
         if self._in_doubt:
             calls = self._give_up_cut_off(calls)
-        if park := await self._seek_consent(calls):
-            return park
-        calls = [call for call in calls if not self._denied(call)]
+        if self._talk.asked or self._job.approve or any(call.tool.approval for call in calls):
+            if park := await self._seek_consent(calls):
+                return park
+            calls = [call for call in calls if not self._denied(call)]
         for group in _groups(calls):
             await self._run_group(group)
         if not self._talk.calls:
@@ -137,7 +139,7 @@ class Turn:
             )
         else:
             try:
-                return _Call(index, tool, tool.parse(json_copy(call.arguments)))
+                return _Call(index, tool, tool.parse(call.arguments))
             except Exception as error:  # A validator of the user's may raise anything.
                 self._fail(index, f"invalid_subgoal: {error}" if call.name == DELEGATE else describe(error))
         return None
@@ -230,7 +232,7 @@ class Turn:
 
     async def _invoke(self, call: _Call) -> None:
         notes: dict[str, str] = {}
-        context = self._context(call, notes)
+        context = self._context(call, notes) if call.tool.takes_context else _NO_CONTEXT
         self._announce(call)
         task = asyncio.current_task()
         assert task is not None
@@ -245,7 +247,7 @@ class Turn:
             if stopped and task.cancelling() > cancellations:
                 raise asyncio.CancelledError from error
             text, failed = str(error) if isinstance(error, ToolError) else describe(error), True
-        kept = {scrub(str(key)): scrub(str(value)) for key, value in notes.items()}
+        kept = notes and {scrub(str(key)): scrub(str(value)) for key, value in notes.items()}
         content = clip(scrub(text), MAX_RESULT_CHARS)
         self._record(Returned(call.index, content, failed, kept or None, exclusive=bool(kept) and call.tool.exclusive))
 

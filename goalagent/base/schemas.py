@@ -8,14 +8,14 @@ from itertools import islice
 from typing import Annotated, Any
 
 from goalagent.base.errors import InvalidValueError
-from goalagent.base.values import Json, copy_payload, encode
+from goalagent.base.values import Json, copy_payload, encode, json_copy
 
 _MOST_ERRORS = 10
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """A JSON Schema, and a function that returns the Python value for JSON that fits or raises `InvalidValueError`."""
+    """A JSON Schema, and a function that returns a new Python value for JSON that fits or raises `InvalidValueError`."""
 
     schema: dict[str, Json]
     validate: Callable[[Json], Any]
@@ -54,7 +54,7 @@ def shape_of_schema(schema: dict[str, Json]) -> Shape:
             raise InvalidValueError(f"the schema refers to something that it does not hold: {error}") from None
         if errors:
             raise InvalidValueError("; ".join(f"{error.json_path}: {error.message[:300]}" for error in errors))
-        return value
+        return json_copy(value)
 
     return Shape(schema, validate)
 

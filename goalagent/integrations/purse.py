@@ -22,8 +22,7 @@ from goalagent.models.failures import http_failure
 from goalagent.models.messages import Reply, Stop
 from goalagent.models.model import ModelError, Price, Profile
 from goalagent.orchestration.accounts import Hold
-from goalagent.orchestration.ledger import Amount
-from goalagent.orchestration.meter import Meter, priced
+from goalagent.orchestration.meter import Meter, Spare, priced
 from goalagent.store.sqlite import MEMORY
 from goalagent.store.store import Store
 
@@ -89,7 +88,7 @@ class Purse:
             )
         if isinstance(self._payer, Session):
             return await self._payer.hold(model, profile, input_bound, cap)
-        return await self._payer.hold(model, profile, input_bound, cap, spare=Amount())
+        return await self._payer.hold(model, profile, input_bound, cap, spare=Spare())
 
     def stop(self, message: str) -> InvalidValueError:
         """An error to raise, which ends a goal's work even if the agent catches it."""

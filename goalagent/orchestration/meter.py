@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from goalagent.base.errors import InvalidValueError
 from goalagent.base.usage import NO_USAGE, Usage
@@ -14,7 +14,7 @@ from goalagent.continuation.stages import Stage
 from goalagent.models.messages import Reply, Request, request_size
 from goalagent.models.model import LanguageModel, ModelError, Profile
 from goalagent.orchestration.accounts import Hold, Need, Spender
-from goalagent.orchestration.ledger import Amount, Ledger
+from goalagent.orchestration.ledger import Ledger
 from goalagent.store.transaction import Tx
 
 LEAST_OUTPUT_TOKENS = 1024
@@ -32,6 +32,13 @@ class Call:
     error: str | None = None
     reported: bool = True
     """If not, `usage` is the whole hold."""
+
+
+class Spare(NamedTuple):
+    """The room that a worker's call leaves for a verdict, in tokens and nanodollars."""
+
+    tokens: int = 0
+    cost: int = 0
 
 
 class Books(Protocol):
@@ -72,7 +79,7 @@ class Meter:
         self._rank = -1 if self._judging else rank
 
     async def hold(
-        self, name: str, profile: Profile, input_bound: int, max_tokens: int, *, spare: Amount | None = None
+        self, name: str, profile: Profile, input_bound: int, max_tokens: int, *, spare: Spare | None = None
     ) -> Hold:
         """Hold for a call whose input, before the provider's framing, is at most `input_bound` tokens.
 
@@ -90,7 +97,7 @@ class Meter:
             input_rate * 1000,
             output_rate * 1000,
             spare_tokens=spare.tokens if spare else 0,
-            spare_cost=int(spare.cost * 1e9) if spare else 0,
+            spare_cost=spare.cost if spare else 0,
             likely_tokens=input_bound // _BYTES_PER_TOKEN + least_output if self._judging else None,
         )
         return await self._ledger.take(self._spender, need, self._fence, rank=self._rank)
@@ -138,7 +145,7 @@ class Meter:
         request: Request,
         *,
         input_bound: int | None = None,
-        spare: Amount | None = None,
+        spare: Spare | None = None,
         record: Callable[[Reply], None] | None = None,
         turns: int = 0,
     ) -> Reply:

@@ -21,8 +21,7 @@ from goalagent.models import asking
 from goalagent.models.asking import Retry, current_meter, current_retry
 from goalagent.models.model import ModelError
 from goalagent.orchestration import accounts, spawns
-from goalagent.orchestration.ledger import Amount
-from goalagent.orchestration.meter import Call, Meter
+from goalagent.orchestration.meter import Call, Meter, Spare
 from goalagent.store.transaction import Tx
 from goalagent.workspace.workspace import Change
 
@@ -128,14 +127,14 @@ class Pursuit:
             on_results=on_results,
         )
 
-    def verdict_room(self, evidence_bytes: int) -> Amount:
+    def verdict_room(self, evidence_bytes: int) -> Spare:
         """Roughly what the judge's hold will be. An evaluator of the user's may hide a model, so it gets room too."""
         if self.role.evaluator is None:
-            return Amount()
+            return Spare()
         judge = self.role.judge_model or self.role.model
         size = min(evidence_bytes, MAX_EVIDENCE_BYTES) + _JUDGE_PROMPT_BYTES
         rates = judge.profile.price.worst_rates(size) if judge and judge.profile.price else (0, 0)
-        return Amount(size + _JUDGE_OUTPUT_TOKENS, (size * rates[0] + _JUDGE_OUTPUT_TOKENS * rates[1]) / 1e6)
+        return Spare(size + _JUDGE_OUTPUT_TOKENS, int((size * rates[0] + _JUDGE_OUTPUT_TOKENS * rates[1]) * 1000))
 
 
 def digest_of(changes: list[Change], results: list[CheckResult]) -> str:

@@ -18,14 +18,14 @@ from goalagent import (
     UserMessage,
     WorkResult,
 )
-from goalagent.orchestration.meter import Meter
+from goalagent.orchestration.meter import Meter, Spare
 from tests.continuation.running import Held
 from tests.orchestration.family import family
 
 pytestmark = pytest.mark.anyio
 
 REQUEST = Request([UserMessage("hello")], max_tokens=4000)
-WORKERS = {"input_bound": 1000, "spare": Amount()}
+WORKERS = {"input_bound": 1000, "spare": Spare()}
 
 
 async def meter_for(goals, id="root", **options):
@@ -55,13 +55,13 @@ async def test_the_hold_covers_the_dearest_call_that_the_request_allows(store):
 @pytest.mark.parametrize(
     ("ceiling", "spare", "cap"),
     [
-        ({"max_tokens": 5000}, Amount(), 4000),
-        ({"max_tokens": 3000}, Amount(), 2000),
-        ({"max_tokens": 2024}, Amount(), 1024),
-        ({"max_tokens": 3000}, Amount(100), 1900),
-        ({"max_tokens": 3000}, Amount(9000), 1850),
-        ({"max_tokens": None, "max_cost": 0.021}, Amount(), 2000),
-        ({"max_tokens": None, "max_cost": 0.021}, Amount(cost=0.001), 1900),
+        ({"max_tokens": 5000}, Spare(), 4000),
+        ({"max_tokens": 3000}, Spare(), 2000),
+        ({"max_tokens": 2024}, Spare(), 1024),
+        ({"max_tokens": 3000}, Spare(100), 1900),
+        ({"max_tokens": 3000}, Spare(9000), 1850),
+        ({"max_tokens": None, "max_cost": 0.021}, Spare(), 2000),
+        ({"max_tokens": None, "max_cost": 0.021}, Spare(cost=1_000_000), 1900),
     ],
 )
 async def test_a_workers_cap_is_lowered_to_leave_room_for_the_verdict(store, ceiling, spare, cap):
@@ -71,7 +71,7 @@ async def test_a_workers_cap_is_lowered_to_leave_room_for_the_verdict(store, cei
 
 
 @pytest.mark.parametrize(
-    ("ceiling", "spare", "enough"), [(2023, Amount(), 2024), (2023, Amount(9000), 2131), (4999, None, 5000)]
+    ("ceiling", "spare", "enough"), [(2023, Spare(), 2024), (2023, Spare(9000), 2131), (4999, None, 5000)]
 )
 async def test_a_call_that_does_not_fit_is_not_made_and_names_a_budget_that_would_do(store, ceiling, spare, enough):
     goals, model = await family(store, ceiling), ScriptedModel(["done"])
@@ -98,7 +98,7 @@ async def test_parallel_workers_use_nine_tenths_of_the_budget_and_never_pass_it(
         meter = await meter_for(goals, id)
         with pytest.raises(LimitReachedError):
             while True:
-                await meter(model, Request([]), input_bound=1000, spare=Amount(9000))
+                await meter(model, Request([]), input_bound=1000, spare=Spare(9000))
 
     await asyncio.gather(*[work(await goals.spawn()) for _ in range(8)])
     spent, held, _ = await goals.tokens()
