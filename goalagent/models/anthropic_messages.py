@@ -151,7 +151,7 @@ class AnthropicModel(HostedModel):
             "format": schema and {"type": "json_schema", "schema": schema},
         }
         tools = [
-            {"name": tool.name, "description": tool.description, "input_schema": {"type": "object"} | tool.parameters}
+            {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
             for tool in request.tools
         ]
         return {

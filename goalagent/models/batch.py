@@ -30,6 +30,7 @@ def batch_line(spec: str, custom_id: str, request: Request) -> dict[str, Json]:
         )
     model = _model(provider, name)
     body = json.loads(model.body(request))
+    body.pop("service_tier", None)  # A batch is a tier of its own.
     if provider == "anthropic":
         return {"custom_id": custom_id, "params": body}
     return {"custom_id": custom_id, "method": "POST", "url": f"/v1{model.path}", "body": body}

@@ -22,6 +22,7 @@ _OUT_OF_CREDIT = re.compile(r"insufficient_quota|credit_balance|spend_limit|usag
 _RATE_LIMIT = re.compile(r"rate_limit|slow_down|ramp_limit")
 # An error inside a reply has no status of its own. These are the kinds that asking again does not mend.
 _REJECTED = re.compile(r"invalid_|authentication|permission|not_found|_policy|_mismatch")
+_BAD_REASONING = re.compile(r"invalid_encrypted_content|thinking`? block|type 'reasoning'|required 'reasoning' item")
 _PART_OF_A_KEY = re.compile(r"\bsk-[\w*.-]{6,}|[\w-]*\*{4,}[\w-]*")
 _GATEWAY_TIMEOUTS = (504, 524)  # The model may have gone on working behind the gateway.
 _ADVICE = {401: "check the API key", 404: "check the model's name and the server's address"}
@@ -62,6 +63,11 @@ def reply_failure(name: str, body: Json, usage: Usage | None, *, begun: bool) ->
         usage=usage,
         about=_about(status, message, codes),
     )
+
+
+def rejects_reasoning(error: ModelError) -> bool:
+    """Whether a request failed for the reasoning that it sent back, as it does under another account's key."""
+    return error.fault is Fault.PERMANENT and bool(_BAD_REASONING.search(str(error)))
 
 
 def _fault(status: int | None, message: str, codes: str) -> Fault:

@@ -16,9 +16,11 @@ from goalagent.base.text import keep_secret
 from goalagent.base.values import Json, check_count, check_positive, copy_payload, encode
 from goalagent.models.catalog import look_up
 from goalagent.models.connections import Endpoint, exchange
-from goalagent.models.messages import Reply, Request
-from goalagent.models.model import Price, Profile
+from goalagent.models.failures import rejects_reasoning
+from goalagent.models.messages import AssistantMessage, Reply, Request
+from goalagent.models.model import Fault, ModelError, Price, Profile
 from goalagent.models.replies import Reader, valid_text
+from goalagent.models.tool_schemas import acceptable
 from goalagent.models.transcripts import Transcript
 
 NO_KEY = "none"
@@ -76,6 +78,7 @@ class HostedModel(ABC):
             raise InvalidValueError(f"extra_body cannot set {', '.join(reserved)}, which each request sets itself")
         self._url = self._check_url(base_url or os.environ.get(self._url_variable, "").strip() or self._default_url)
         self._host = urlsplit(self._url).hostname or ""
+        self._memo_key = HostedModel, self.name, self._url
         self._endpoint = Endpoint(self._sdk, self._url, self._check_key(api_key), timeout_seconds)
         known = self._look_up()
         window = context_window or known.context_window
@@ -99,14 +102,30 @@ class HostedModel(ABC):
     def _transcript(self) -> Transcript: ...
 
     def _look_up(self) -> Profile:
-        return look_up(self.model, self._url)
+        return look_up(self.model, self._url, self._extra_body)
 
     def _needs_key(self) -> bool:
         return True
 
     async def generate(self, request: Request) -> Reply:
         """Make exactly one request, with no retry. Raises `ModelError`."""
-        return await self._send(request, self.body(request, stream=self._stream))
+        try:
+            return await self._send(request, self.body(request, stream=self._stream))
+        except ModelError as error:
+            if rejects_reasoning(error) and self._withhold_reasoning(request):
+                error.fault = Fault.TRANSIENT
+            raise
+
+    def _withhold_reasoning(self, request: Request) -> bool:
+        """Leave the reasoning so far out of the conversation's later requests. Returns whether this one held any."""
+        if request.memo is None:
+            return False
+        sent = request.messages[request.memo[self._memo_key].replays_from :]
+        if not any(isinstance(message, AssistantMessage) and message.replay for message in sent):
+            return False
+        request.memo[self._memo_key] = transcript = self._transcript()
+        transcript.replays_from = len(request.messages)
+        return True
 
     async def _send(self, request: Request, body: bytes) -> Reply:
         reader = self.reader(self.name, self.profile.price)
@@ -119,16 +138,19 @@ class HostedModel(ABC):
         if not request.messages:
             raise InvalidValueError("a request needs at least one message")
         cap = min(request.max_tokens, self.profile.max_output_tokens or request.max_tokens)
-        fields = self._fields(replace(request, system=valid_text(request.system), max_tokens=cap))
+        memo = {} if request.memo is None else request.memo
+        given, tools = memo.get(acceptable, ((), ()))
+        if given != request.tools:
+            _, tools = memo[acceptable] = request.tools, tuple(map(acceptable, request.tools))
+        fields = self._fields(replace(request, system=valid_text(request.system), tools=tools, max_tokens=cap))
         fields = _merge({"model": self.model} | fields | (self._stream_fields if stream else {}), self._extra_body)
         # An adapter may open the list itself, as with a system message.
         fields[self.list_field] = opening = fields.pop(self.list_field, [])
-        memo, key = {} if request.memo is None else request.memo, (HostedModel, self.name, self._url)
-        transcript = memo.pop(key, None)  # It goes back only once it is whole.
+        transcript = memo.pop(self._memo_key, None)  # It goes back only once it is whole.
         if transcript is None or not transcript.leads_to(request.messages):
             transcript = self._transcript()
         transcript.extend(request.messages)
-        memo[key] = transcript
+        memo[self._memo_key] = transcript
         head = msgspec.json.encode(fields).removesuffix(b"]}")
         return b"".join((head, b"," if opening else b"", transcript.written, transcript.closing, b"]}"))
 

@@ -89,10 +89,6 @@ class OpenAIChatModel(OpenAIModel):
         self._cuts_silently = self._at_ollama and ollama_window.is_local(self.model, self._host)
 
     @property
-    def _at_openai(self) -> bool:
-        return f".{self._host}".endswith(".api.openai.com")
-
-    @property
     def _at_ollama(self) -> bool:
         return urlsplit(self._url).port == ollama_window.PORT
 
@@ -128,6 +124,7 @@ class OpenAIChatModel(OpenAIModel):
             and {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, "strict": True}},
             "reasoning_effort": self._effort if request.tools else self._openai_effort(request),
             "prompt_cache_key": cache_key(request) if self._at_openai else None,
+            "service_tier": self._service_tier,
             "cache_control": {"type": "ephemeral"} if opts_in else None,
             self._cap_field: request.max_tokens,
             "messages": [{"role": "system", "content": system}] if system else [],

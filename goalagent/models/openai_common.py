@@ -19,6 +19,15 @@ class OpenAIModel(HostedModel):
     _default_url = "https://api.openai.com/v1"
 
     @property
+    def _at_openai(self) -> bool:
+        return f".{self._host}".endswith(".api.openai.com")
+
+    @property
+    def _service_tier(self) -> str | None:
+        """Left unsaid, it is the one in the project's settings, which may cost twice what the budget counts."""
+        return "default" if self._at_openai else None
+
+    @property
     def _reasons(self) -> bool:
         return bool(_REASONING.match(self.model))
 
@@ -27,8 +36,7 @@ class OpenAIModel(HostedModel):
 
 
 def function(tool: ToolSpec) -> dict[str, Json]:
-    parameters = {"type": "object", "properties": {}} | tool.parameters
-    return {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
 
 
 def cache_key(request: Request) -> str | None:

@@ -124,5 +124,6 @@ class OpenAIResponsesModel(OpenAIModel):
             "reasoning": effort and {"effort": effort},
             "prompt_cache_key": cache_key(request),
             "prompt_cache_options": {"mode": "explicit"} if one_off else None,
+            "service_tier": self._service_tier,
             "max_output_tokens": request.max_tokens,
         }

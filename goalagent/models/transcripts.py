@@ -24,6 +24,8 @@ class Transcript(ABC):
         self.written = bytearray()
         self.closing = b""
         """What closes the last entry, which later messages may still extend."""
+        self.replays_from = 0
+        """The turns before this position go without their reasoning."""
         self._adapter = adapter
         self._id_pattern = re.compile(id_pattern)
         self._count = 0
@@ -67,7 +69,7 @@ class Transcript(ABC):
 
     def _parts(self, message: AssistantMessage) -> Iterator[tuple[str | ToolCall | None, dict[str, Json]]]:
         text, calls = valid_text(message.text), [self._acceptable(call) for call in message.calls]
-        replay = message.replay or {}
+        replay = (message.replay if self._count >= self.replays_from else None) or {}
         layout = replay["parts"] if replay.get("adapter") == self._adapter else []
         kinds = [kind for kind, _, _ in layout]
         if not layout or kinds.count("call") != len(calls) or (text and "text" not in kinds):

@@ -55,3 +55,21 @@ def test_a_price_needs_more_than_a_likeness(name, url, priced):
 
 def test_ollama_has_no_price_whatever_a_model_is_called():
     assert OllamaModel("gpt-6.2-sol", base_url="models.test:80").profile.price is None
+
+
+@pytest.mark.parametrize(
+    ("spec", "extra", "dollars"),
+    [
+        ("openai:gpt-6.2-sol", {}, 0.2 + 0.25 + 1),
+        ("openai:gpt-6.2-sol", {"service_tier": "priority"}, 0.4 + 0.5 + 2),
+        ("openai-chat:gpt-6.2-sol", {"service_tier": "fast"}, 0.4 + 0.5 + 2),
+        ("openai:gpt-6.2-sol", {"prompt_cache_options": {"ttl": "12h"}}, 0.2 + 0.4 + 1),
+        ("anthropic:claude-sonnet-5-6", {"cache_control": {"ttl": "1h"}}, 0.2 + 0.4 + 1),
+        ("anthropic:claude-sonnet-5-6", {"cache_control": None, "service_tier": "auto"}, 0.2 + 0.25 + 1),
+        ("anthropic:claude-opus-5-6", {"speed": "fast"}, 0.8 + 1 + 4),
+    ],
+)
+def test_a_dearer_service_or_cache_is_priced_as_such(spec, extra, dollars):
+    vendor, name = spec.split(":")
+    price = hosted_adapter(vendor)(name, api_key="unused", extra_body=extra).profile.price
+    assert price.cost(Usage(200_000, 100_000, cache_write_tokens=100_000)) == pytest.approx(dollars)

@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from goalagent import tool
 from goalagent.base.errors import InvalidValueError
+from goalagent.models.batch import batch_line
 from goalagent.models.messages import AssistantMessage, Request, ToolCall, ToolResult, ToolSpec, UserMessage
 from goalagent.models.openai_chat import OpenAIChatModel
 from tests.models.provider import APIS, HELLO, KEY, says
@@ -266,3 +268,44 @@ def test_extra_body_adds_merges_and_removes():
 def test_extra_body_cannot_lift_the_cap(api):
     with pytest.raises(InvalidValueError, match="max_tokens"):
         build(api, extra_body={"max_tokens": 10**6})
+
+
+@pytest.mark.parametrize("api", ["openai-responses", "openai-chat"])
+def test_openai_is_asked_for_the_tier_that_is_priced_whatever_the_projects_setting(api):
+    assert body(api)["service_tier"] == "default"
+    assert "service_tier" not in body(api, None, ELSEWHERE)
+    assert "service_tier" not in batch_line(build(api).name, "a", HELLO)["body"]
+
+
+def offered(api, schema):
+    before = json.dumps(schema)
+    [sent] = body(api, tools=(ToolSpec("t", "Does it.", schema),))["tools"]
+    assert json.dumps(schema) == before
+    sent = sent.get("function", sent)
+    return sent["description"], sent.get("parameters") or sent["input_schema"]
+
+
+def test_every_array_of_a_tool_has_items(api):
+    @tool
+    def move(to: tuple[int, int], via: list[tuple[int, int]] | None = None): ...
+
+    pair = {"type": "array", "prefixItems": [{"type": "integer"}] * 2, "items": {}, "minItems": 2, "maxItems": 2}
+    properties = offered(api, move.spec.parameters)[1]["properties"]
+    assert properties["to"] == properties["via"]["anyOf"][0]["items"] == pair
+
+    old_tuple = {"type": "array", "items": [{"type": "string"}], "default": {"type": "array"}}
+    assert offered(api, {"properties": {"items": old_tuple, "type": {"type": ["array", "null"]}}})[1]["properties"] == {
+        "items": old_tuple | {"prefixItems": [{"type": "string"}], "items": {}},
+        "type": {"type": ["array", "null"], "items": {}},
+    }
+
+
+def test_branches_at_the_top_of_a_tool_become_properties_and_words(api):
+    definitions = {
+        "B": {"properties": {"kind": {"const": "b"}, "a": {"type": "string"}}, "allOf": [{"$ref": "#/$defs/B"}]}
+    }
+    branches = [{"properties": {"kind": {"const": "a"}, "n": {"type": "integer"}}}, {"$ref": "#/$defs/B"}]
+    description, schema = offered(api, FLAT | {"oneOf": branches, "$defs": definitions})
+    lifted = {"kind": {"anyOf": [{"const": "a"}, {"const": "b"}]}, "n": {"type": "integer"}}
+    assert schema == FLAT | {"properties": FLAT["properties"] | lifted, "$defs": definitions}
+    assert json.loads(description.removeprefix("Does it.")) == {"oneOf": branches}
