@@ -120,15 +120,14 @@ async def follow_up(store: Store, id: str) -> None:
     row = await store.read(partial(runs.find, id=id))
     if row and row.settings.detached:
         await prepare(store)
-        await tend(store, id, None, reclaim=True)
+        await tend(Engine(store), id, None, reclaim=True)
 
 
-async def tend(store: Store, id: str, ready: Collection[str] | None, *, reclaim: bool = False) -> list[str]:
+async def tend(engine: Engine, id: str, ready: Collection[str] | None, *, reclaim: bool = False) -> list[str]:
     """Do all that a run needs in order to go on or to rest, and return the goals that were cut off and now go on.
 
     The goals in `ready`, or with `None` all that are ready, get a job. `reclaim` takes back abandoned stages.
     """
-    engine = Engine(store)
 
     def look(tx: Tx) -> tuple[list[str], tuple[Handover, Settings] | None]:
         tx.lock(id)
@@ -156,9 +155,9 @@ async def tend(store: Store, id: str, ready: Collection[str] | None, *, reclaim:
         _take_back(tx, run, row.elapsed)
         return [], None
 
-    revived, closing = await store.write(look)
+    revived, closing = await engine.store.write(look)
     if closing:
-        await _close_shift(store, *closing)
+        await _close_shift(engine.store, *closing)
     return revived
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, cast
 
 from goalagent.agent.events import Event, GoalChanged, Notice
-from goalagent.base.calls import finish
+from goalagent.base.calls import finish, in_thread
 from goalagent.base.errors import GoalAgentError, StoreError, describe
 from goalagent.base.text import as_reason, one_line
 from goalagent.base.values import check_count, check_positive, encode
@@ -27,7 +27,7 @@ from goalagent.runtime.cluster_offers import BUILT_IN
 from goalagent.runtime.cluster_tables import Handover
 from goalagent.runtime.recipes import arguments_of
 from goalagent.runtime.settings import Settings
-from goalagent.runtime.tree import OVERTAKEN, Tree
+from goalagent.runtime.tree import OVERTAKEN, Tree, goal_changed
 from goalagent.store.store import StoreLike, as_store
 from goalagent.store.transaction import Tx
 
@@ -58,6 +58,13 @@ def _report(event: Event) -> None:
         _log.info("%s is %s: %s", event.goal_id, event.status, one_line(event.reason))
 
 
+async def _require_programs(settings: Settings) -> None:
+    """A check whose program this machine lacks would fail at every attempt, and the agent would be paid to mend it."""
+    for check in settings.checks:
+        if (command := check.junit.command if check.junit else check.command) and (where := settings.check_workspace):
+            await in_thread(where.require_program, command)
+
+
 class ClusterWorker:
     """Works on the goals that were submitted for one agent, or with none given, for the built-in agent.
 
@@ -80,7 +87,8 @@ class ClusterWorker:
         self._built: dict[str, Agent] = {}
         self._lease_seconds = min(LEASE_SECONDS, agent.runtime.lease_seconds) if agent else LEASE_SECONDS
         self._concurrency, self._drain_seconds = concurrency, drain_seconds
-        self._engine, self._ledger = Engine(self.store), _DrainingLedger(self.store)
+        self._engine = Engine(self.store, on_change=lambda goal: _report(goal_changed(goal)))
+        self._ledger = _DrainingLedger(self.store)
         self._places = asyncio.Semaphore(concurrency)
         self._tasks: set[asyncio.Task[None]] = set()
         self._tending: set[str] = set()
@@ -157,7 +165,7 @@ class ClusterWorker:
                             await tree.step(ready.pop(goal.id))
         finally:
             # This is the one place where a child, or a parent that it woke, is handed on.
-            await finish(asyncio.ensure_future(cluster.tend(self.store, run.id, ready)))
+            await finish(asyncio.ensure_future(cluster.tend(self._engine, run.id, ready)))
 
     async def _tree(
         self, goal: Execution, run: Handover, settings: Settings, on_change: Callable[[Execution], None]
@@ -165,14 +173,14 @@ class ClusterWorker:
         """`None` if this worker lacks something that the goal needs, which then stops and says so."""
         try:
             await cluster.require_workspace(settings)
+            await _require_programs(settings)
             agent = self._agent or self._built_in(run.id, settings)
             code = agent.offers.code(run.id, settings)
             settings = await cluster.open_shift(self.store, run, settings)
         except StoreError:
             raise
-        except (GoalAgentError, OSError) as error:
+        except Exception as error:  # Left ready, the goal would come straight back.
             reason = as_reason(f"the worker on {socket.gethostname()} cannot take it: {describe(error)}")
-            _log.warning("%s: %s", goal.id, reason)
             with suppress(*OVERTAKEN):
                 await self._engine.control(
                     goal.id, partial(resting.halt, event="interrupt", reason=reason), goal.revision
@@ -222,7 +230,7 @@ class ClusterWorker:
 
     async def _tend(self, root: str, stuck: list[str]) -> None:
         try:
-            for id in await cluster.tend(self.store, root, stuck, reclaim=bool(stuck)):
+            for id in await cluster.tend(self._engine, root, stuck, reclaim=bool(stuck)):
                 _log.info("%s lost its worker, and goes to the next that is free", id)
         finally:
             self._tending.remove(root)

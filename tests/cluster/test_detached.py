@@ -108,11 +108,13 @@ def test_a_budget_that_runs_dry_is_raised_from_outside(new_agent, serve):
     assert agent.wait_for(run.id).status == "completed"
 
 
-def test_max_time_stops_every_goal_and_workers_see_it_raised(new_agent, serve, log):
+def test_max_time_stops_every_goal_and_workers_see_it_raised(new_agent, serve, log, caplog):
+    caplog.set_level("INFO", "goalagent.worker")
     serve(agent := new_agent())
     goal = errand("root", [sub(errand(name, gate("slow", repeatable=True))) for name in "ab"])
     run = agent.wait_for(agent.submit(goal, max_time=1).id)
     assert (run.status, run.reason) == ("limited", "max_time (1 seconds) is used up")
+    until(lambda: f"{run.id} is limited: max_time" in caplog.text)
     log.open("slow")
     agent.resume(run.id)
     assert agent.wait_for(run.id).limit == "max_time"
@@ -296,3 +298,15 @@ def test_a_worker_without_the_workspace_says_so(new_agent, serve, folder, tmp_pa
     agent.resume(id)
     assert agent.wait_for(id).status == "completed"
     assert "+by the agent" in agent.goals.diff(id)
+
+
+def test_a_worker_without_a_checks_program_spends_nothing(new_agent, serve, folder, tmp_path, log):
+    (program := tmp_path / "verify").write_text("#!/bin/sh\n")
+    program.chmod(0o755)
+    agent = new_agent(workspace=folder)
+    id = agent.submit(errand("root", write("one.txt")), checks=[str(program)]).id
+    program.unlink()
+    serve(agent)
+    run = agent.wait_for(id)
+    assert (run.status, log.lines("asked")) == ("interrupted", [])
+    assert f"needs {program}" in run.reason
