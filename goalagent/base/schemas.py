@@ -15,7 +15,7 @@ _MOST_ERRORS = 10
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """A JSON Schema, and a function that returns a new Python value for JSON that fits or raises `InvalidValueError`."""
+    """A JSON Schema, and a function that makes a Python value of JSON that fits, or raises `InvalidValueError`."""
 
     schema: dict[str, Json]
     validate: Callable[[Json], Any]
