@@ -9,7 +9,7 @@ from goalagent.base.prompts import prompt
 from goalagent.base.text import clip, scrub
 from goalagent.base.values import encode
 from goalagent.models.asking import ask
-from goalagent.models.messages import AssistantMessage, Message, Reply, Request, ToolResult, UserMessage
+from goalagent.models.messages import AssistantMessage, Message, Reply, Request, Stop, ToolResult, UserMessage
 from goalagent.models.model import Fault, LanguageModel, ModelError
 
 _BYTES_PER_TOKEN = 3  # Only to choose the moment. If it is too late, the provider says so.
@@ -47,8 +47,10 @@ async def compact(job: Assignment, model: LanguageModel, *, overflowed: bool = F
     cap = min(_SUMMARY_TOKENS, model.profile.max_output_tokens or _SUMMARY_TOKENS, max(64, room // 24))
     transcript = _transcript(dropped, min(room // 2, _MOST_SUMMARISED_CHARS))
 
-    def record(reply: Reply) -> None:
-        job.journal.add(Compacted(cut, clip(scrub(reply.message.text), cap * 6)))
+    def record(reply: Reply | None) -> None:
+        """Where the model gave no whole summary, extracts of the turns stand in for one."""
+        summary = reply.message.text.strip() if reply and reply.stop is Stop.END else ""
+        job.journal.add(Compacted(cut, clip(scrub(summary), cap * 6) or _transcript(dropped, cap * _BYTES_PER_TOKEN)))
 
     try:
         await ask(
@@ -59,7 +61,7 @@ async def compact(job: Assignment, model: LanguageModel, *, overflowed: bool = F
     except ModelError as error:
         if error.fault is not Fault.CONTEXT:
             raise
-        job.journal.add(Compacted(cut, ""))
+        record(None)
     if job.emit:
         job.emit(Notice(job.journal.id, f"summarised {cut} older messages to make room"))
     return True

@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -122,3 +123,19 @@ def test_a_goal_that_cannot_fit_stops_with_the_cause():
     run = Agent(model, evaluator=accept).pursue("anything")
 
     assert run.status == "interrupted" and "too long" in run.reason
+
+
+@pytest.mark.parametrize(("text", "stop"), [("", Stop.END), ("I was about", Stop.LENGTH), ("No.", Stop.REFUSAL)])
+def test_extracts_stand_in_for_a_summary_that_is_not_whole(text, stop):
+    calls, seen = iter([*(ToolCall("page", {"size": size}) for size in range(4001, 4008)), "done"]), []
+
+    def provider(request):
+        if request.conversation_id is None:
+            return Reply(AssistantMessage(text), stop, Usage(1, 1))
+        seen.append(text_of(request))
+        return next(calls)
+
+    agent = Agent(ScriptedModel(provider, context_window=8000), tools=[page], evaluator=accept, store=":memory:")
+    assert agent.pursue("every page is read").status == "completed"
+    extracts = next(each for each in seen if "Earlier turns" in each)
+    assert "4001" in extracts and not (text and text in extracts)
