@@ -102,7 +102,8 @@ class Pursuit:
         def tries() -> int:
             # A provider that has never answered is more likely set up wrongly than down.
             answered = self.depth > 0 or bool(self.journal.talk.evidence_bytes)
-            return _PATIENT_TRIES if answered or tree.settings.unattended else _QUICK_TRIES
+            unwatched = tree.settings.unattended or tree.settings.items is not None
+            return _PATIENT_TRIES if answered or unwatched else _QUICK_TRIES
 
         return Retry(tries, sleep=tree.clock.sleep, on_wait=announce)
 

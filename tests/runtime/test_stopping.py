@@ -227,6 +227,14 @@ def test_an_outage_of_minutes_is_waited_out_and_each_success_resets_the_streak()
     assert (run.status, len(back_at)) == ("completed", 3)
 
 
+def test_a_fan_out_waits_out_an_outage_that_meets_an_items_first_call():
+    clock = FakeClock()
+    back_at = clock.now().timestamp() + 120
+    model = ScriptedModel(lambda request: ConnectionError("down") if clock.now().timestamp() < back_at else "done")
+
+    assert Agent(model, evaluator=accept, clock=clock).map([1], "{item}").status == "completed"
+
+
 def test_a_dropped_stream_is_charged_its_whole_hold():
     model = ScriptedModel([ModelError("stream cut", Fault.TRANSIENT, billed=True), "done"])
 
