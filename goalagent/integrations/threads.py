@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial, wraps
 from threading import Thread
+from types import MethodType
 from typing import Any
 
 from goalagent.integrations.hearsay import listeners
@@ -42,7 +43,14 @@ def _carrying(purse: Purse, loan: Purse | None) -> Callable[..., Any]:
 def _wrap_start(inner: Any) -> Any:
     def start(thread: Thread) -> Any:
         if purse := purse_in_force():
-            vars(thread)["run"] = partial(_carrying(purse, loan=purse), thread.run)
+            work = partial(_carrying(purse, loan=purse), thread.run)
+
+            def run(started: Thread) -> None:
+                vars(started).pop("run", None)  # Or the thread would keep itself, and the goal, in memory.
+                work()
+
+            # A method, because other wrappers of `start`, such as Sentry's, pass the thread to what they find here.
+            vars(thread)["run"] = MethodType(run, thread)
         return inner(thread)
 
     return start

@@ -1,8 +1,11 @@
 """Model calls from threads that a tool, a loop or a `metered` block sets to work."""
 
 import asyncio
+import gc
+import inspect
 import multiprocessing
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from multiprocessing.pool import ThreadPool
@@ -135,6 +138,34 @@ def test_a_shared_pool_charges_only_the_jobs_of_the_block_and_gets_no_other_cont
         assert pool.submit(mine.get).result() is None
 
     assert (len(bench.sent), bench.pool.spent.tokens) == (2, 15)
+
+
+def test_threads_still_run_where_an_error_reporter_has_wrapped_them_first(monkeypatch):
+    def start(thread):
+        """As Sentry's SDK does by default."""
+        function = getattr(thread.run, "__func__", thread.run)
+        thread.run = lambda: function(threading.current_thread())
+        plain(thread)
+
+    plain, bench = inspect.unwrap(threading.Thread.start), Bench(max_tokens=100_000)
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with bench.metered():
+        in_threads(bench.chat, None)
+
+    assert (len(bench.sent), bench.pool.spent.tokens) == (3, 45)
+
+
+def test_a_thread_that_has_ended_is_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        with Bench(max_tokens=100).metered():
+            (thread := threading.Thread(target=int)).start()
+            thread.join()
+        gone = weakref.ref(thread)
+        del thread
+        assert gone() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("client", ["sync", "async"])
