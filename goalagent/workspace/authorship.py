@@ -37,6 +37,7 @@ from goalagent.workspace.snapshots import (
 
 _SHARED = "changed while another run was at work here too, so this may not be this run's doing"
 _OVERWRITTEN = "[The file has been changed again since, and not by the agent.]\n"
+_STUCK = " (which failed: it is still altered)"
 _IMPORT = secrets.token_hex(4)
 
 
@@ -69,11 +70,23 @@ class Authorship:
             new = mode, self._repository.add(content, ())
             self._edits.add(self._run, path, Edit(old, new))
             self._wrote(path, old, new)
+            self._set_apart(path)
             self._repository.flush()
             self._edits.commit()
 
         with explained("write", shown(path)):
             self._folder.write(path, content, mode, record)
+
+    def _set_apart(self, file: str) -> None:
+        """Surveys now leave this file out. So must the record of a folder around it, or that would seem changed."""
+        for path in folders_above(file):
+            edits = self._edits.of(self._run, path).get(path, [])
+            entries = [entry for each in edits for entry in (each.old, each.new)]
+            if edits and (listings := self._links.without(path, entries, file)) and listings != entries:
+                pairs = zip(edits, listings[::2], listings[1::2], strict=True)
+                self._edits.replace(self._run, path, [e._replace(old=a, new=b) for e, a, b in pairs if a != b])
+                if self._edits.seen(self._run).get(path) == entries[-1]:
+                    self._edits.see(self._run, {path: listings[-1]})
 
     def begin_call(self, is_check: bool) -> calls.Heartbeat:
         if not self._has_company(is_check):
@@ -100,7 +113,7 @@ class Authorship:
         put_back = self.put_back() if self._folder.protect or self._calls() else PutBack()
         self._close([call.file for call in self._calls()])
         self._edits.stop_watching(self._run)
-        self._release({})
+        self._release()
         return put_back
 
     def changes(self) -> list[Change]:
@@ -152,12 +165,16 @@ class Authorship:
         (replaced := home() / "replaced").mkdir(exist_ok=True)
         kept = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=replaced)
         self._links.keep(self._folder, present := {path: now[path] for path in wanted if path in now})
-        self._copy_out(present, {}, kept)
-        for path, reached in self._revert(wanted, now).items():
+        self._snapshots.copy_out(present, kept)
+        done = self._revert(wanted, now)
+        self._links.copy_out({path: present[path] for path in done if path in present}, {}, kept)
+        for path, reached in done.items():
             if reached == wanted[path]:
                 self._edits.replace(self._run, path, [])
         reports = {path for path, edits in due.items() if all(each.author is Author.OUTPUT for each in edits)}
-        return PutBack([shown(path) for path in due if path not in reports], sorted(map(shown, reports)), kept, alarms)
+        stuck = {path for path in due if done.get(path, now.get(path)) != wanted[path]}
+        altered = [shown(path) + _STUCK * (path in stuck) for path in due if path not in reports]
+        return PutBack(altered, sorted(map(shown, reports)), kept, alarms)
 
     def restore(self, undo: bool) -> Restored | None:
         """Undo the agent's changes or, with `undo`, the last restore, if there is one."""
@@ -180,8 +197,10 @@ class Authorship:
         now = {path: entry for path in made if (entry := done.get(path, now.get(path)))}
         skipped = [path for path in made if now.get(path) != first[path]]
         shutil.rmtree(earlier := self._repository.path / "earlier" / self._run, ignore_errors=True)
-        self._copy_out({path: old for path in skipped if (old := first[path])}, now, str(earlier))
-        self._release(now)
+        versions = {path: old for path in skipped if (old := first[path])}
+        self._snapshots.copy_out(versions, str(earlier))
+        self._links.copy_out(versions, now, str(earlier))
+        self._release()
         paths = tuple(map(shown, sorted(done)))
         return Restored("", paths, tuple(map(shown, skipped)), str(earlier) if earlier.exists() else "")
 
@@ -205,25 +224,24 @@ class Authorship:
             done = {path: plain[path] for path in self._snapshots.revert(plain, copied, start) if path not in bulk}
             for path, old in bulk.items():
                 links.bring_back(folder, path, now.get(path), old)
+        if back := {path: old for path, old in bulk.items() if old}:
+            untouched = {*start.files, *start.uncopied}.difference(self._edits.of(self._run))
+            links.separate(folder, back, now, untouched)
         reached = self._entries(bulk)
         done |= {path: reached.get(path) for path in bulk if reached.get(path) != now.get(path)}
         for path, entry in done.items():
             self._wrote(path, now.get(path), entry)
         return done
 
-    def _copy_out(self, files: Files, now: Files, root: str) -> None:
-        self._snapshots.copy_out(files, root)
-        self._links.copy_out(files, now, root)
-
     def _link(self, now: Files) -> None:
         bulk, seen = {path: entry for path, entry in now.items() if is_bulk(entry)}, self._edits.seen(self._run)
         self._edits.see(self._run, {path: entry for path, entry in bulk.items() if seen.get(path) != entry})
         if self._links.keep(self._folder, bulk):
-            self._release({})  # Or a long run would hold every version of a file that it keeps replacing.
+            self._release()  # Or a long run would hold every version of a file that it keeps replacing.
 
-    def _release(self, back: Files) -> None:
+    def _release(self) -> None:
         self._edits.commit()
-        self._links.release(*self._edits.bulk(), back)
+        self._links.release(self._folder.root, *self._edits.bulk())
 
     def _entries(self, paths: Collection[str]) -> Files:
         if not paths:

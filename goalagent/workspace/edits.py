@@ -140,12 +140,12 @@ class Edits:
         row = run, os.fsencode(path), _text(entry), json.dumps(witnesses)
         self._db.execute("INSERT OR REPLACE INTO surveys VALUES (?, ?, ?, ?)", row)
 
-    def bulk(self) -> tuple[set[Entry], set[tuple[Entry, Entry | None]]]:
+    def bulk(self) -> tuple[set[Entry], set[tuple[str, Entry, Entry | None]]]:
         """Of all runs: the bulk that they have in view, and each change that they made to some."""
         modes = f"('{NOT_COPIED:o}', '{LISTED:o}')"
         seen = self._db.execute(f"SELECT new FROM seen JOIN watchers USING (run) WHERE substr(new, 41) IN {modes}")
-        edits = self._db.execute(f"SELECT old, new FROM edits WHERE substr(old, 41) IN {modes}")
-        changes = {(entry, _entry(new)) for old, new in edits if (entry := _entry(old))}
+        edits = self._db.execute(f"SELECT path, old, new FROM edits WHERE substr(old, 41) IN {modes}")
+        changes = {(os.fsdecode(path), entry, _entry(new)) for path, old, new in edits if (entry := _entry(old))}
         return {entry for (text,) in seen if (entry := _entry(text))}, changes
 
     def note(self, table: Literal["reports", "alarms"], run: str, path: str) -> None:

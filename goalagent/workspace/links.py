@@ -8,16 +8,18 @@ so it is no help against a write in place; the identity shows that there has bee
 import heapq
 import json
 import os
+import secrets
 import shutil
 import stat
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import TypeAlias
 
 from dulwich.objects import ObjectID
 
-from goalagent.workspace.folder import Folder, in_a_line, is_settled
+from goalagent.workspace.folder import TEMPORARY, Folder, in_a_line, is_settled
 from goalagent.workspace.objects import LISTED, NOT_COPIED, Entry, Files, Repository
 
 MAX_LISTED_FILES = 200_000
@@ -66,8 +68,7 @@ class Links:
             for each in {*empty, *(file.rpartition("/")[0] for file in files)}:
                 while each in folders and each not in rows:
                     rows[each], each = stat.S_IMODE(folders[each].st_mode), each.rpartition("/")[0]
-            entry = LISTED, self._repository.add(json.dumps(rows, sort_keys=True).encode(), ())
-            self._repository.flush()
+            entry = self._listing(rows)
         if not all(is_settled(each.st_ctime_ns, started) for each in folders.values()):
             return entry, {}
         largest: Witnesses = {each: files[each][1] for each in heapq.nlargest(MAX_WITNESSES, files, files.__getitem__)}
@@ -116,6 +117,57 @@ class Links:
         missing = {each: row for each, row in self._rows(path, wanted).items() if have.get(each) != row}
         self._place(folder, missing)
 
+    def separate(self, folder: Folder, wanted: Files, now: Files, spared: Collection[str]) -> None:
+        """A file that came back may only have been moved, to where no scan looks. What is there becomes a copy.
+
+        Or a write to either would change both. The `spared` files and folders have the user's own links.
+        """
+        back: dict[str, str] = {}
+        for path, entry in wanted.items():
+            had = self._files(path, now.get(path))
+            back |= {each: name for each, name in self._files(path, entry).items() if had.get(each) != name}
+        shared = {}
+        for each, name in back.items():
+            with suppress(OSError):
+                found = os.lstat(folder.prefix + each)
+                if _identity(found)[_INODE] == name[_INODE] and found.st_nlink > 2 and stat.S_ISREG(found.st_mode):
+                    shared[found.st_ino] = found
+        if not shared:
+            return
+        own = {each for path, entry in wanted.items() for each in self._files(path, entry)}
+        for path in list(_names(folder, shared, {*spared, *own, *folder.own_inside})):
+            temporary = os.path.join(os.path.dirname(path), TEMPORARY + secrets.token_hex(8))
+            with suppress(OSError):
+                try:
+                    open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)).close()
+                    found = os.lstat(path)
+                    with suppress(OSError):  # Only root may give a file away.
+                        os.chown(temporary, found.st_uid, found.st_gid)
+                    shutil.copy2(path, temporary)
+                    os.rename(temporary, path)
+                finally:
+                    os.unlink(temporary)
+
+    def without(self, path: str, entries: list[Entry | None], file: str) -> list[Entry | None] | None:
+        """A folder's listings once a file in it is recorded apart, or `None` if they differ on that file."""
+        listings = [self._rows(path, entry) for entry in entries]
+        if len({rows.get(file) for rows in listings}) > 1:
+            return None
+        found = list(entries)
+        for place, rows in enumerate(listings):
+            if isinstance(rows.get(path), int):
+                each = file
+                while each and not any(other.startswith(f"{each}/") for other in rows):
+                    rows.pop(each, None)
+                    each = each.rpartition("/")[0]
+                found[place] = self._listing(rows) if any(isinstance(row, str) for row in rows.values()) else None
+        return found
+
+    def _listing(self, rows: _Rows) -> Entry:
+        entry = LISTED, self._repository.add(json.dumps(rows, sort_keys=True).encode(), ())
+        self._repository.flush()
+        return entry
+
     def copy_out(self, files: Files, now: Files, root: str) -> None:
         """Put the linked files that are not among those there `now` into a folder of goalagent's own."""
         for path, entry in files.items():
@@ -156,17 +208,20 @@ class Links:
             return f"{told}, and there is no copy of it as it was\n"
         return f"{told}, and there is no copy of {lost:,} as before\n" if lost else f"{told}\n"
 
-    def release(self, watched: Collection[Entry], edits: Iterable[tuple[Entry, Entry | None]], back: Files) -> None:
-        """Drop all links but those to files that are `watched`, or that an edit took away and that are not `back`."""
+    def release(self, root: str, watched: Collection[Entry], edits: Iterable[tuple[str, Entry, Entry | None]]) -> None:
+        """Drop all links but those to files that are `watched`, or that an edit took from a path and are not back."""
         if not os.path.isdir(self._prefix) or not (names := os.listdir(self._prefix)):
             return
-
-        def inodes(*entries: Entry | None) -> set[str]:
-            return _inodes(name for entry in entries for name in self._files("", entry).values())
-
-        marks = set(map(_mark, watched))
-        lost = {inode for old, new in edits for inode in inodes(old) - inodes(new)}
-        needed = (lost - inodes(*back.values())) | inodes(*watched)
+        is_real = cache(lambda above: os.path.realpath(above) == above)
+        marks, needed = set(map(_mark, watched)), {n[_INODE] for e in watched for n in self._files("", e).values()}
+        unsure = _inodes(names) - needed
+        for path, old, new in edits:
+            left = self._files(path, new)
+            for each, name in self._files(path, old).items():
+                if (inode := name[_INODE]) in unsure and left.get(each, "")[_INODE] != inode:
+                    full = os.path.join(root, each)
+                    if (_identity_at(full) or "")[_INODE] != inode or not is_real(os.path.dirname(full)):
+                        needed.add(inode)
         for name in sorted(names):  # Marks sort first, so a crash leaves none without its links.
             if name not in marks and name[_INODE] not in needed:
                 os.unlink(self._prefix + name)
@@ -208,17 +263,31 @@ def _walk(
         empty += [current] * (entries == [])
         for entry in entries or ():
             path = f"{current}/{entry.name}"
-            if entry.name == "__pycache__" or apart(path) or path in folder.own_inside:
+            if entry.name == "__pycache__" or path in folder.own_inside:
                 continue
             with suppress(OSError):
                 if stat.S_ISDIR((found := entry.stat(follow_symlinks=False)).st_mode):
                     folders[path] = found
                     pending.append(path)
-                elif stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode):
+                elif (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)) and not apart(path):
                     files[path] = found.st_size, _identity(found)
             if len(files) > most:
                 return folders, files, empty
     return folders, files, empty
+
+
+def _names(folder: Folder, files: dict[int, os.stat_result], spared: set[str]) -> Iterator[str]:
+    """The full paths in a workspace of these files, which are given by inode."""
+    pending = [""]
+    while pending:
+        with suppress(OSError), os.scandir(folder.prefix + (prefix := pending.pop())) as listing:
+            for entry in listing:
+                if prefix + entry.name in spared:
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(f"{prefix}{entry.name}/")
+                elif entry.inode() in files and os.path.samestat(os.lstat(entry), files[entry.inode()]):
+                    yield entry.path
 
 
 def _mark(entry: Entry) -> str:

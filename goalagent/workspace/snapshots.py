@@ -93,7 +93,7 @@ def forget(root: str, tokens: Collection[str]) -> None:
                 for call in calls.under_way(repository.path, token):
                     call.file.unlink()
             edits.commit()
-            Links(repository).release(*edits.bulk(), {})
+            Links(repository).release(root, *edits.bulk())
             repository.drop(unwanted, edits.contents())
 
 

@@ -133,6 +133,56 @@ def test_a_run_that_rests_holds_only_what_it_took_away_until_it_is_deleted(root)
     assert kept() == []
 
 
+@pytest.mark.parametrize(
+    "move", ["mv a.db b.db", "mv .venv env", "mv data/sub x.db", "mv data/1 data/4; echo >> data/sub/2"]
+)
+def test_a_file_that_was_moved_comes_back_as_a_file_of_its_own(root, move):
+    agent, run = pursued(root, shell(move))
+    after = contents(root)
+    agent.goals.restore(run.id)
+
+    assert contents(root).items() >= after.items() and contents(root).keys() >= BULK.keys()
+    agent.goals.delete(run.id)
+    assert all((root / path).is_symlink() for path in linked(root))  # One of those cannot be written to.
+
+
+def test_the_user_s_own_hard_links_come_back_as_links(root):
+    os.link(root / "data/1", root / "node_modules/x/same")
+    agent, run = pursued(root, shell("rm -r data"))
+
+    assert agent.goals.restore(run.id).skipped == () and (root / "data/1").samefile(root / "node_modules/x/same")
+
+
+def test_a_file_that_was_renamed_outlasts_the_deletion_of_its_new_name(root):
+    agent, run = pursued(root, shell("mv data/1 data/junk"))
+    (root / "data/junk").unlink()
+
+    assert texts(Path(agent.goals.restore(run.id).earlier)) == {"data/1": "one"}
+
+
+def test_a_folder_that_was_moved_and_left_a_symbolic_link_comes_back(root):
+    before = texts(root)
+    agent, run = pursued(root, shell("mv data x.db; ln -s x.db data"))
+
+    assert agent.goals.restore(run.id).skipped == () and texts(root).items() >= before.items()
+
+
+def test_a_later_run_leaves_no_links_to_what_has_been_restored(root):
+    agent, run = pursued(root, shell("rm -r data a.db"))
+    agent.goals.restore(run.id)
+    pursued(root, shell("true"))
+
+    assert linked(root) == []
+
+
+@pytest.mark.parametrize("path", ["data/1", "data/sub/3", "data/empty/new", "data/made/new"])
+def test_a_file_tool_s_write_in_a_folder_does_not_keep_a_command_s_change_from_being_undone(root, path):
+    before = contents(root)
+    agent, run = pursued(root, shell("rm data/sub/2; mkdir data/made"), write(path, "new"), shell("echo > data/x"))
+
+    assert (agent.goals.restore(run.id).skipped, contents(root)) == ((), before)
+
+
 def test_a_run_does_not_pile_up_the_versions_of_a_file(root):
     def look():
         return str([text for text in kept() if "version" in text])
@@ -209,6 +259,13 @@ def test_a_protected_file_too_large_to_copy_is_put_back(root):
 
     assert run.status == "completed" and texts(root)["huge"] == BULK["huge"]
     assert [path.read_text()[:3] for path in home().glob("replaced/*/huge")] == ["now"]
+
+
+def test_a_protected_file_that_cannot_be_put_back_is_said_to_be_still_altered(root):
+    _, run = pursued(root, shell("echo >> huge"), protect=["huge"])
+
+    assert run.status != "completed" and "huge (which failed: it is still altered)" in run.verdicts[0].reason
+    assert linked(root) == []
 
 
 def test_a_run_may_make_more_than_a_snapshot_could_copy(root, monkeypatch):
