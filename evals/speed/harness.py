@@ -1,6 +1,7 @@
 """Running measurements, each in a fresh process and an empty folder, and keeping their figures."""
 
 import argparse
+import compileall
 import json
 import os
 import platform
@@ -95,6 +96,8 @@ def main(
     parser.add_argument("--only", action="append", choices=parts, help="print this part, and write nothing")
     parser.add_argument("--seconds", type=float, default=seconds_each, help="the time for one measurement's repeats")
     options, started = parser.parse_args(), time.perf_counter()
+    # pip compiles the peers as it installs them. A checkout is not compiled where PYTHONDONTWRITEBYTECODE is set.
+    compileall.compile_dir(ROOT / "goalagent", quiet=1)
     results = {"machine": machine()} | measure(options.only or parts, options.seconds)
     text = render(results)
     print(text)
