@@ -20,10 +20,10 @@ from goalagent.goal.transcripts import evidence_from_messages
 from goalagent.integrations.hearsay import run_tool
 from goalagent.integrations.purse import Purse
 from goalagent.integrations.worker import FrameworkWorker, History
-from goalagent.models.messages import ToolSpec
 from goalagent.models.model import Price
 from goalagent.models.openai_common import flag_error, function
 from goalagent.models.replies import parse_arguments
+from goalagent.models.tool_schemas import acceptable
 from goalagent.orchestration.spawner import DELEGATE
 
 
@@ -48,8 +48,8 @@ class LoopTools:
 
     def __init__(self, session: Session, purse: Purse, tools: Mapping[str, Tool]) -> None:
         self._session, self._purse, self._tools = session, purse, tools
-        self._specs: list[ToolSpec] = [tool.spec for tool in tools.values() if session.offers(tool.name)]
-        self._specs += filter(None, [session.delegate_spec])
+        own = (tool.spec for tool in tools.values() if session.offers(tool.name))
+        self._specs = [acceptable(spec) for spec in (*own, session.delegate_spec) if spec]
         self.handled: Counter[str] = Counter()
         self.context = session.context
 

@@ -8,7 +8,7 @@ from multiprocessing.pool import ThreadPool
 import openai
 import pytest
 
-from goalagent import Agent, EvaluationResult, Outcome, Price, Request, ToolCall, UserMessage
+from goalagent import Agent, EvaluationResult, Outcome, Price, Request, Tool, ToolCall, UserMessage
 from goalagent.base.errors import InvalidValueError, MissingExtraError
 from goalagent.integrations.plain_loop import LoopWorker
 from goalagent.integrations.scripted_server import ScriptedServer
@@ -105,6 +105,20 @@ def test_a_later_goal_hears_of_the_one_that_it_follows(monkeypatch):
 
 
 class TestPlainLoop:
+    def test_its_definitions_are_those_that_a_provider_accepts(self, serve):
+        model, offered = serve({"G": ["done"]}), []
+
+        def loop(messages, tools):
+            offered.extend((tools.chat[0]["function"]["parameters"], tools.responses[0]["parameters"]))
+            offered.append(tools.anthropic[0]["input_schema"])
+            reply = openai.OpenAI().chat.completions.create(model=GPT, messages=messages).choices[0].message
+            messages.append(reply)
+            return reply.content
+
+        ping = Tool(lambda: "pong", name="ping", schema={"additionalProperties": False})
+        assert (pursue(LoopWorker(loop, [ping]))[0].status, len(model.requests)) == ("completed", 1)
+        assert offered == [{"type": "object", "properties": {}, "additionalProperties": False}] * 3
+
     def test_tools_that_the_loop_runs_itself_are_evidence(self, serve):
         serve({"G": [ToolCall("mine", {"x": 1}), ToolCall("look", {"what": "a"}), "done"]})
         client = openai.OpenAI()
