@@ -37,6 +37,7 @@ __all__ = [
     "JUnitCheck",
     "SchemaCheck",
     "all_of",
+    "commands_of",
     "failure_report",
 ]
 
@@ -192,6 +193,11 @@ class Checked:
             return CheckResult(command, False, output.lstrip())
         code = done.exit_code
         return CheckResult(command, code == 0, done.output, code, not_yet=code == NOT_YET_EXIT_CODE)
+
+
+def commands_of(checks: Iterable[Check | None]) -> list[str]:
+    """The commands that these checks run."""
+    return [each if isinstance(each, str) else each.command for each in checks if isinstance(each, str | JUnitCheck)]
 
 
 def failure_report(results: Iterable[CheckResult]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from goalagent.base.text import as_reason
-from goalagent.goal.checks import CHECK_TIMEOUT_SECONDS, Check, Checked, JUnitCheck
+from goalagent.goal.checks import CHECK_TIMEOUT_SECONDS, Check, Checked, commands_of
 from goalagent.goal.controller import checked_result
 from goalagent.goal.evidence import Evidence
 from goalagent.goal.verdicts import Evaluation, EvaluationResult, Outcome
@@ -24,9 +24,9 @@ class Onlooker:
         self.has_checks, self.has_judge = bool(checks), judge is not None
         seconds = check_timeout or CHECK_TIMEOUT_SECONDS
         self._checked = Checked(checks, judge, workspace=workspace, timeout_seconds=seconds)
-        for check in checks:
-            if workspace and isinstance(check, str | JUnitCheck):
-                workspace.require_program(check if isinstance(check, str) else check.command)
+        if workspace:
+            for command in commands_of(checks):
+                workspace.require_program(command)
 
     async def evaluate(self, evaluation: Evaluation, since: str | None) -> EvaluationResult:
         """What has changed since the snapshot `since` joins the evidence."""

@@ -18,6 +18,7 @@ from goalagent.base.text import as_reason, one_line
 from goalagent.base.values import check_count, check_positive, encode
 from goalagent.continuation import tables
 from goalagent.continuation.records import Execution, Status
+from goalagent.goal.checks import commands_of
 from goalagent.orchestration.accounts import Hold
 from goalagent.orchestration.engine import Engine
 from goalagent.orchestration.ledger import Ledger
@@ -60,9 +61,9 @@ def _report(event: Event) -> None:
 
 async def _require_programs(settings: Settings) -> None:
     """A check whose program this machine lacks would fail at every attempt, and the agent would be paid to mend it."""
-    for check in settings.checks:
-        if (command := check.junit.command if check.junit else check.command) and (where := settings.check_workspace):
-            await in_thread(where.require_program, command)
+    if workspace := settings.check_workspace:
+        for command in commands_of(each.command or each.junit for each in settings.checks):
+            await in_thread(workspace.require_program, command)
 
 
 class ClusterWorker:

@@ -17,7 +17,7 @@ from goalagent.base.values import Json, check_id, check_positive, copy_payload, 
 from goalagent.continuation import tables
 from goalagent.continuation.engine import random_id
 from goalagent.continuation.records import DEFAULT_MAX_ATTEMPTS, Grant, Limits
-from goalagent.goal.checks import CHECK_TIMEOUT_SECONDS, Check, Checked, JUnitCheck
+from goalagent.goal.checks import CHECK_TIMEOUT_SECONDS, Check, Checked, commands_of
 from goalagent.goal.state import check_condition
 from goalagent.orchestration.ledger import check_ceiling
 from goalagent.orchestration.meter import no_price
@@ -103,9 +103,9 @@ async def plan(
         max_tokens = DEFAULT_MAX_TOKENS  # Free models would never reach a dollar limit.
     Checked(checks, crew.main.evaluator, timeout_seconds=check_timeout)  # Refuses checks that cannot be run.
     code = Code(checks, output_shape(options.get("output_type")))
-    commands = [getattr(each, "command", each) for each in checks if isinstance(each, str | JUnitCheck)]
+    commands = commands_of(checks)
     context = copy_payload(options.get("context"), "the context")
-    for name, text in (("a check's command", " ".join(map(str, commands))), ("the context", encode(context))):
+    for name, text in (("a check's command", " ".join(commands)), ("the context", encode(context))):
         if holds_secret(text):
             raise InvalidValueError(
                 f"{name} holds a provider's key or the store's password, and would be stored with it"
@@ -135,7 +135,7 @@ async def plan(
         entries, context = await store.read(lambda tx: _bequest(tx, after, context, id), large=True)
         settings = msgspec.structs.replace(settings, after=after, context=context)
     if workspace := settings.check_workspace:
-        instructions = await in_thread(_look_at, workspace, [str(each) for each in commands])
+        instructions = await in_thread(_look_at, workspace, commands)
         settings = msgspec.structs.replace(settings, project_instructions=instructions if settings.workspace else "")
     grant = crew.goal_grant(settings)
     if items is not None:
