@@ -31,10 +31,11 @@ def export_requests(
 ) -> Iterator[dict[str, Json]]:
     """The lines of a batch file that asks the hosted model `judge` what a live run would. Needs no key or labels."""
     keep_environment_secrets()
-    asker = pure_judge(without_key(judge).profile, prompt, plain)
+    model = without_key(judge)
+    asker = pure_judge(model.profile, prompt, plain)
     lines = Scratch("CREATE TABLE lines (id TEXT UNIQUE, line TEXT)")
     for id, _, hearing in _hearings(load_cases(cases, limit=limit), asker):
-        lines.execute("INSERT INTO lines VALUES (?, ?)", (id, json.dumps(batch_line(judge, id, hearing.request))))
+        lines.execute("INSERT INTO lines VALUES (?, ?)", (id, json.dumps(batch_line(model, id, hearing.request))))
     return (json.loads(line) for (line,) in lines.execute("SELECT line FROM lines ORDER BY id"))
 
 

@@ -13,7 +13,7 @@ from goalagent.benchmark.baselines import BASELINES
 from goalagent.benchmark.cases import fingerprint
 from goalagent.goal.judge import BaselineEvaluator, Judge, ModelEvaluator
 from goalagent.goal.verdicts import EvaluatorLike, evaluate_with
-from goalagent.models.hosted import NO_KEY
+from goalagent.models.hosted import NO_KEY, HostedModel
 from goalagent.models.model import LanguageModel, Profile
 from goalagent.models.specs import hosted_adapter, resolve_model, split_spec
 
@@ -69,7 +69,7 @@ def judge_name(model: str, prompt: str | None, plain: bool) -> str:
     return model if prompt is None else f"{model} ({'plain ' if plain else ''}prompt {fingerprint(prompt)[:6]})"
 
 
-def without_key(spec: str) -> LanguageModel:
+def without_key(spec: str) -> HostedModel:
     """A hosted model that can describe its requests, but must not send them."""
     provider, name = split_spec(spec)
     if provider == "local":

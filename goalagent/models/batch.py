@@ -2,43 +2,32 @@
 
 import json
 import re
-from functools import lru_cache
 
 from goalagent.base.errors import InvalidValueError
 from goalagent.base.values import Json
 from goalagent.models.anthropic_messages import MessagesReader
 from goalagent.models.chat_replies import ChatReader
 from goalagent.models.failures import http_failure, safe_line
-from goalagent.models.hosted import NO_KEY, HostedModel
+from goalagent.models.hosted import HostedModel
 from goalagent.models.messages import Reply, Request
 from goalagent.models.model import Fault, ModelError
 from goalagent.models.openai_responses import ResponsesReader
 from goalagent.models.replies import Reader
-from goalagent.models.specs import hosted_adapter, split_spec
 
 _ANTHROPIC_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
-def batch_line(spec: str, custom_id: str, request: Request) -> dict[str, Json]:
-    """The batch entry that asks `spec` what a live call would. Needs no key. Raises `InvalidValueError`."""
-    provider, name = split_spec(spec)
-    if provider == "local":
-        raise InvalidValueError(f"{spec} runs in this process, and has no batch format")
-    if provider == "anthropic" and not _ANTHROPIC_ID.fullmatch(custom_id):
+def batch_line(model: HostedModel, custom_id: str, request: Request) -> dict[str, Json]:
+    """The batch entry that asks `model` what a live call would. Raises `InvalidValueError`."""
+    if model.provider == "anthropic" and not _ANTHROPIC_ID.fullmatch(custom_id):
         raise InvalidValueError(
             f"an Anthropic batch id is up to 64 letters, digits, '_' and '-', not {custom_id!r:.100}"
         )
-    model = _model(provider, name)
     body = json.loads(model.body(request))
     body.pop("service_tier", None)  # A batch is a tier of its own.
-    if provider == "anthropic":
+    if model.provider == "anthropic":
         return {"custom_id": custom_id, "params": body}
     return {"custom_id": custom_id, "method": "POST", "url": f"/v1{model.path}", "body": body}
-
-
-@lru_cache(maxsize=16)
-def _model(provider: str, name: str) -> HostedModel:
-    return hosted_adapter(provider)(name, api_key=NO_KEY)
 
 
 def parse_batch_line(line: dict[str, Json]) -> tuple[str, Reply | ModelError]:

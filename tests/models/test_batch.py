@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from goalagent.base.errors import InvalidValueError
+from goalagent.benchmark.judges import without_key
 from goalagent.models.batch import batch_line, parse_batch_line
 from goalagent.models.model import Fault
 from tests.models.provider import HELLO, says
@@ -19,7 +20,7 @@ async def test_a_line_holds_the_live_body_without_streaming(provider, monkeypatc
     live = {name: value for name, value in provider.sent.items() if not name.startswith("stream")}
     url = {"openai-responses": "/v1/responses", "openai-chat": "/v1/chat/completions"}.get(api)
     expected = {"method": "POST", "url": url, "body": live} if url else {"params": live}
-    assert batch_line(model.name, "case-1", request) == {"custom_id": "case-1", **expected}
+    assert batch_line(without_key(model.name), "case-1", request) == {"custom_id": "case-1", **expected}
 
 
 @pytest.mark.parametrize(
@@ -54,4 +55,4 @@ def test_other_lines_are_refused(line):
 @pytest.mark.parametrize(("spec", "custom_id"), [("local:m", "a"), ("anthropic:m", "a.b"), ("m", "a")])
 def test_a_line_that_no_provider_would_take_is_refused(spec, custom_id):
     with pytest.raises(InvalidValueError):
-        batch_line(spec, custom_id, HELLO)
+        batch_line(without_key(spec), custom_id, HELLO)

@@ -274,7 +274,7 @@ def test_extra_body_cannot_lift_the_cap(api):
 def test_openai_is_asked_for_the_tier_that_is_priced_whatever_the_projects_setting(api):
     assert body(api)["service_tier"] == "default"
     assert "service_tier" not in body(api, None, ELSEWHERE)
-    assert "service_tier" not in batch_line(build(api).name, "a", HELLO)["body"]
+    assert "service_tier" not in batch_line(build(api), "a", HELLO)["body"]
 
 
 def offered(api, schema):
