@@ -229,12 +229,11 @@ class Conversation:
             unstarted = self.resting and self.calls[index].name != DELEGATE
             self._returned(Returned(index, prompt("not_made" if unstarted else "outcome_unknown"), True))
         entries: list[Told | Said | Returned | Kept] = [*map(Kept, self.kept)]
-        messages = self.messages
         # The latest observations of tools are those of the results that compaction has kept.
-        count = sum(isinstance(message, ToolResult) for message in messages)
+        count = sum(isinstance(message, ToolResult) for message in self.messages)
         of_tools = [each for each in self.observations if each["tool"] != USER_MESSAGE]
         observed, index = iter(of_tools[len(of_tools) - count :]), 0
-        for message in messages:
+        for message in self.messages:
             match message:
                 case UserMessage(text):
                     entries.append(Told(text))

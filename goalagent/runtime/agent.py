@@ -17,7 +17,7 @@ from goalagent.base.text import keep_environment_secrets
 from goalagent.base.values import check_positive
 from goalagent.continuation import tables
 from goalagent.continuation.engine import LEASE_SECONDS
-from goalagent.continuation.records import Status, check_kind
+from goalagent.continuation.records import Execution, Status, check_kind
 from goalagent.goal.checks import Check
 from goalagent.models.asking import Retry
 from goalagent.models.model import LanguageModel, Price
@@ -233,13 +233,15 @@ class Agent:
                 self._remember(new.id, code)
                 if not row.claimed:
                     with suppress(AlreadyRunningError):
-                        return self._forget_ended(await self._repeat(row, code, on_event, options))
+                        return self._forget_ended(await self._repeat(root, row, code, on_event, options))
             await asyncio.sleep(_WATCH_SECONDS)  # Another request is at work on it.
 
-    async def _repeat(self, row: runs.RunRow, code: Code, on_event: OnEvent, options: GoalOptions) -> Run:
+    async def _repeat(
+        self, root: Execution, row: runs.RunRow, code: Code, on_event: OnEvent, options: GoalOptions
+    ) -> Run:
         """Go on with a run that was interrupted, or whose limit this request raises. Any other is returned as it is."""
         run = await self.runtime.read(row.id, code)
-        root, since = await self.store.read(lambda tx: (tables.load(tx, row.id), runs.load(tx, row.id)))
+        since = await self.store.read(lambda tx: runs.load(tx, row.id))
         if (since.holder, since.elapsed) != (row.holder, row.elapsed):  # Another request took it up meanwhile.
             raise AlreadyRunningError(root)
         higher = _higher_limits(run, options)

@@ -100,10 +100,9 @@ class Pursuit:
                 tree.emit(Notice(self.id, f"{describe(error)}; trying again in {seconds:.0f} s"))
 
         def tries() -> int:
-            # A provider that has never answered is more likely set up wrongly than down.
-            answered = self.depth > 0 or bool(self.journal.talk.evidence_bytes)
-            unwatched = tree.settings.unattended or tree.settings.items is not None
-            return _PATIENT_TRIES if answered or unwatched else _QUICK_TRIES
+            # At a root's first call, a provider is more likely set up wrongly than down.
+            patient = self.id != tree.root_id or self.journal.talk.evidence_bytes or tree.settings.unattended
+            return _PATIENT_TRIES if patient else _QUICK_TRIES
 
         return Retry(tries, sleep=tree.clock.sleep, on_wait=announce)
 

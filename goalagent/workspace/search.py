@@ -115,7 +115,7 @@ def _text(parent: int, name: str) -> str | None:
             content += file.read() if size > len(content) else b""
     except OSError as error:
         return "" if error.errno == errno.ELOOP else None
-    return content.decode(errors="replace").removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return content.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _matches(expression: "Pattern[str]", text: str) -> Iterator[tuple[int, str]]:
